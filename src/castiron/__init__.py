@@ -1,0 +1,1 @@
+"""Castiron, a transformer compiler."""
