@@ -1,0 +1,97 @@
+"""Tensors in safetensors files: listed from the headers, mapped on demand."""
+
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from castiron.checkpoints.layout import INDEX_FILE, SINGLE_FILE, has_weights, no_weights, read_index
+from castiron.errors import CastironError
+
+__all__ = ["StoredTensor", "has_weights", "read_tensors"]
+
+_BYTES_PER_ELEMENT = {"f32": 4, "f16": 2, "bf16": 2}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+
+    def map(self) -> np.ndarray:
+        """A read-only view of the file. Its pages leave the process with the last array that refers to it."""
+        bits = self.map_bits()
+        if self.dtype != "bf16":
+            return bits.view(f"<f{bits.itemsize}")
+        import ml_dtypes  # Takes a third of a second.
+
+        values: np.ndarray = bits.view(ml_dtypes.bfloat16)
+        return values
+
+    def map_bits(self) -> np.ndarray:
+        """Like `map`, but as unsigned integers of the same width, which spares bf16 a slow import."""
+        width = _BYTES_PER_ELEMENT.get(self.dtype)
+        if width is None:
+            raise CastironError(
+                f"Tensor {self.name} in {self.path} is stored as {self.dtype}. Use an f32, f16 or bf16 checkpoint."
+            )
+        return np.frombuffer(self._map_bytes(width * math.prod(self.shape)), f"<u{width}").reshape(self.shape)
+
+    def _map_bytes(self, size: int) -> memoryview:
+        if size == 0:  # To mmap, a length of zero means the whole file.
+            return memoryview(b"")
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            with self.path.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=self.offset - lead)
+        except (OSError, ValueError) as error:
+            raise CastironError(
+                f"Cannot map tensor {self.name} from {self.path} ({error}). If the file changed, load the model again."
+            ) from error
+        return memoryview(pages)[lead:]
+
+
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint, by name. Only headers are read."""
+    if not has_weights(folder):
+        raise no_weights(folder)
+    if (folder / SINGLE_FILE).is_file():
+        return _read_header(folder / SINGLE_FILE)
+    tensors = {}
+    for shard, names in read_index(folder).items():
+        path = folder / shard
+        if not path.is_file():
+            raise CastironError(f"The shard {path}, which {INDEX_FILE} names, is missing. Download it again.")
+        stored = _read_header(path)
+        for name in names:
+            if name not in stored:
+                raise CastironError(f"{path} lacks tensor {name}, which {INDEX_FILE} promises. Download both again.")
+            tensors[name] = stored[name]
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks the header against the file, but does not tell where each tensor lies.
+        with path.open("rb") as file, safe_open(path, framework="numpy"):
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_size))
+    except OSError as error:
+        raise CastironError(f"Cannot read {path}: {error.strerror or error}. Check the model's folder.") from error
+    except SafetensorError as error:
+        raise CastironError(f"{path} is cut short or damaged ({error}). Delete it and download it again.") from error
+    header.pop("__metadata__", None)
+    data_start = 8 + header_size
+    return {
+        name: StoredTensor(
+            name, entry["dtype"].lower(), tuple(entry["shape"]), path, data_start + entry["data_offsets"][0]
+        )
+        for name, entry in header.items()
+    }

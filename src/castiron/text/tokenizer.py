@@ -1,0 +1,64 @@
+"""A model's tokenizer."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from castiron.errors import CastironError
+from castiron.text.chat import ChatEncoder, Message
+from castiron.text.files import read_tokenizer_files
+from castiron.text.unicode import require_text
+
+
+class Tokenizer:
+    """The tokenizer that a folder describes. No call changes its settings, so threads may share it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files = read_tokenizer_files(folder)
+        self._backend = self._files.backend
+        added = self._backend.get_added_tokens_decoder()
+        eos_id = self._named_id("eos_token")
+
+        self.size: int = self._find_size(max(added, default=-1))
+        self.special_ids: frozenset[int] = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.end_ids: frozenset[int] = frozenset(() if eos_id is None else (eos_id,))
+        self.bos_id: int | None = self._named_id("bos_token")
+        self.has_chat_template: bool = bool(self._files.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._backend.encode(require_text(text, "The text"), add_special_tokens=add_special_tokens).ids
+
+    def encode_chat(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> list[int]:
+        """The ids of a conversation. A message that spells a special token gets the ids of that text."""
+        return self._chat.encode(messages, add_generation_prompt)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """The text of some ids. An id that has no token, such as a spare embedding row, has no text."""
+        try:
+            return self._backend.decode(ids, skip_special_tokens)
+        except (TypeError, OverflowError) as error:
+            raise CastironError(f"Token ids must be a list of integers from 0 to {self.size - 1}.") from error
+
+    def piece(self, token_id: int) -> str | None:
+        """A token as the vocabulary spells it, if there is one with this id."""
+        return self._backend.id_to_token(token_id) if 0 <= token_id < self.size else None
+
+    @cached_property
+    def _chat(self) -> ChatEncoder:
+        if not self._files.chat_template:
+            raise CastironError(
+                f"{self._folder} has no default chat template. Give a plain prompt, or use an instruction-tuned model."
+            )
+        return ChatEncoder(self._backend, self._files.chat_template, self._files.named_tokens)
+
+    def _named_id(self, name: str) -> int | None:
+        spelling = self._files.named_tokens.get(name)
+        return None if spelling is None else self._backend.token_to_id(spelling)
+
+    def _find_size(self, last_added_id: int) -> int:
+        size = max(self._backend.get_vocab_size(with_added_tokens=False), last_added_id + 1)
+        if self._backend.id_to_token(size) is None and self._backend.id_to_token(max(size - 1, 0)) is not None:
+            return size
+        # The ids have gaps. Only then is it worth copying the vocabulary, which is slow.
+        return max(self._backend.get_vocab().values(), default=-1) + 1

@@ -1,0 +1,225 @@
+import json
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from castiron.checkpoints import locate
+from castiron.errors import CastironError
+from castiron.text import TextStream, Tokenizer
+
+TEXTS = ["", "Hello, world!", " a  b\n\n\tab ", "3333+777", "naïve 日本語 🦀🦀", "a<|endoftext|>b</s>a <s> b"]
+CHAT = [
+    {"role": "system", "content": "a <b> é"},
+    {"role": "user", "content": " ab {{ 7 * 7 }} 🦀\n"},
+    {"role": "assistant", "content": "b a"},
+    {"role": "user", "content": "ab"},
+]
+TEMPLATE = """{{ bos_token }}{% for message in messages %}
+    {% if message.role == 'bad' %}{{ raise_exception('no such role') }}{% endif %}
+    {% if message.role == 'system' %}{{ message | tojson }}{% continue %}{% endif %}
+{{ message.role }}: {% generation %}{{ message.content }}{{ eos_token }}{% endgeneration %}
+{% endfor %}{% if add_generation_prompt and tools is none %}{{ strftime_now('%%') }}{% endif %}"""
+
+
+def write_llama(folder, **config):
+    """A tiny tokenizer in the style of Llama 2, whose merges can reach the special token </s>."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab</s>\ufffd"]
+    merges = [("▁", "a"), ("▁", "b"), ("▁a", "b"), ("<", "/"), ("s", ">"), ("</", "s>")]
+    pieces += [left + right for left, right in merges[:-1]]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.add_special_tokens(pieces[:3])
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    backend.enable_truncation(4)
+    backend.enable_padding(length=64, pad_token="<unk>")
+    backend.save(str(folder / "tokenizer.json"))
+    defaults = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        "smol": locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False),
+        "gpt2": locate("openai-community/gpt2", weights=False),
+        "llama": write_llama(tmp_path_factory.mktemp("llama")),
+        "legacy": write_llama(tmp_path_factory.mktemp("legacy"), legacy=True),
+        "extended": write_llama(
+            tmp_path_factory.mktemp("extended"),
+            added_tokens_decoder={
+                "2": {"content": "</s>", "rstrip": True, "normalized": False, "special": True},
+                "272": {"content": "<b>", "special": False},
+            },
+            pad_token="<pad>",
+            chat_template=[{"name": "tool_use", "template": "a"}, {"name": "default", "template": TEMPLATE}],
+        ),
+    }
+
+
+@pytest.fixture(scope="module")
+def ours(folders):
+    return {name: Tokenizer(folder) for name, folder in folders.items()}
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2", "llama", "legacy", "extended"])
+def test_agrees_with_transformers(folders, ours, name):
+    tokenizer, judge = ours[name], AutoTokenizer.from_pretrained(folders[name])
+    assert (tokenizer.size, tokenizer.bos_id) == (len(judge), judge.bos_token_id)
+    assert tokenizer.end_ids == {judge.eos_token_id}
+    assert tokenizer.has_chat_template == bool(judge.chat_template)
+    for flag in (True, False):
+        for text in TEXTS:
+            ids = tokenizer.encode(text, add_special_tokens=flag)
+            assert ids == judge.encode(text, add_special_tokens=flag)
+            assert tokenizer.decode(ids, skip_special_tokens=flag) == judge.decode(ids, skip_special_tokens=flag)
+        if tokenizer.has_chat_template:
+            expected = judge.apply_chat_template(CHAT, add_generation_prompt=flag, return_dict=False)
+            assert tokenizer.encode_chat(CHAT, add_generation_prompt=flag) == expected
+
+
+def test_digits_split_as_the_models_own_file_says(folders, ours):
+    # AutoTokenizer in transformers 5 swaps SmolLM2's pre-tokenizer for GPT-2's, which groups this whitespace otherwise.
+    text = "a  1\n\n2. ½"
+    assert ours["smol"].encode(text) == PreTrainedTokenizerFast.from_pretrained(folders["smol"]).encode(text)
+
+
+@pytest.mark.parametrize(("name", "spelling"), [("smol", "<|im_end|>"), ("llama", "</s>"), ("llama", "<s>")])
+def test_a_message_cannot_spell_a_special_token(ours, name, spelling):
+    tokenizer = ours[name]
+
+    def encode(text):
+        parts = [{"type": "text", "text": text[:2]}, {"type": "text", "text": text[2:]}]
+        nested = {"role": "system", "content": f"a {text}{text} 1", "calls": [{text: text}]}
+        return tokenizer.encode_chat([nested, {"role": text, "content": parts}])
+
+    spelled, plain = encode(spelling), encode("PLAIN")
+    assert [i for i in spelled if i in tokenizer.special_ids] == [i for i in plain if i in tokenizer.special_ids]
+    assert tokenizer.decode(spelled) == tokenizer.decode(plain).replace("PLAIN", spelling)
+
+
+def test_the_template_file_wins_and_writes_the_only_bos(tmp_path):
+    (write_llama(tmp_path) / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}", "utf-8-sig")
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "{{ 1 }}"}])) == "<s>{{ 1 }}"
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ("hello", "list of one or more"),
+        ([], "list of one or more"),
+        (["hello"], r"messages\[0\] must be a mapping"),
+        ([{"content": "a"}], "role"),
+        ([{"role": "user", "content": 1}], "content"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "Only text"),
+        ([{"role": "user", "content": "\ud800"}], "surrogate"),
+        ([{"role": "user", "content": "a", "name": b"</s>"}], "bytes"),
+        ([{"role": "bad", "content": "a"}], "no such role"),
+    ],
+)
+def test_bad_messages_are_explained(ours, messages, message):
+    with pytest.raises(CastironError, match=message):
+        ours["llama"].encode_chat(messages)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [(None, "no default chat"), ("{% if %}", "not valid"), ("{{ 1 / 0 }}", "zero"), ("{{ messages.pop() }}", "unsafe")],
+)
+def test_bad_templates_are_explained(tmp_path, template, message):
+    with pytest.raises(CastironError, match=message):
+        Tokenizer(write_llama(tmp_path, chat_template=template)).encode_chat(CHAT)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_damaged_file_is_named(tmp_path, name):
+    with pytest.raises(CastironError, match=r"tokenizer\.json is missing"):
+        Tokenizer(tmp_path)
+    (write_llama(tmp_path) / name).write_bytes(b'{"\xff')
+    with pytest.raises(CastironError, match=name):
+        Tokenizer(tmp_path)
+
+
+def test_bad_arguments_are_explained(ours):
+    tokenizer = ours["llama"]
+    for text, message in [(b"a", "not bytes"), ("a\udc80", "surrogate")]:
+        with pytest.raises(CastironError, match=message):
+            tokenizer.encode(text)
+    with pytest.raises(CastironError, match="integers from 0"):
+        tokenizer.decode([-1])
+    with pytest.raises(CastironError, match="empty"):
+        TextStream(tokenizer, stop=[""])
+
+
+def test_size_allows_for_gaps(tmp_path):
+    tokenizers.Tokenizer(models.BPE({"a": 0, "b": 9}, [])).save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(tmp_path).size == 10
+
+
+def test_threads_share_a_tokenizer(folders, ours):
+    chats = [[{"role": "user", "content": "</s>" * count}] for count in range(64)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(Tokenizer(folders["llama"]).encode_chat, chats))
+    assert results == [ours["llama"].encode_chat(chat) for chat in chats]
+
+
+def test_plain_text_does_not_import_jinja(folders):
+    script = "import sys, pathlib, castiron.text as t; t.Tokenizer(pathlib.Path(sys.argv[1])).encode('a')"
+    subprocess.run(
+        [sys.executable, "-c", f"{script}; assert 'jinja2' not in sys.modules", folders["llama"]], check=True
+    )
+
+
+def streamed(stream, ids):
+    return "".join(map(stream.push, ids)) + stream.flush()
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2", "llama"])
+def test_the_stream_equals_the_whole_text(ours, name):
+    tokenizer, rng = ours[name], random.Random(0)
+    runs = [tokenizer.encode(text) for text in [*TEXTS, "🦀", "日本", "\ufffd", " "]] + [[tokenizer.size + 1]]
+    for _ in range(2000):  # Runs cut at random give split, cut and invalid characters.
+        ids = [i for run in rng.choices(runs, k=4) for i in run[rng.randrange(3) : rng.randrange(20)]]
+        assert streamed(TextStream(tokenizer), ids) == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_context_keeps_the_first_space(ours):
+    tokenizer = ours["llama"]
+    word = tokenizer.encode("b", add_special_tokens=False)
+    assert streamed(TextStream(tokenizer, context=tokenizer.encode("a🦀</s>")), word) == " b"
+    assert streamed(TextStream(tokenizer, context=tokenizer.encode("")), word) == "b"
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown", "stopped"),
+    [
+        (["o thr"], "one tw", True),
+        (["wo", " tw"], "one", True),
+        (["one"], "", True),
+        (["🦀"], "one two three ", True),
+        (["two four", "🦀!"], "one two three 🦀", False),
+    ],
+)
+@pytest.mark.parametrize("name", ["smol", "llama"])
+def test_stop_strings(ours, name, stop, shown, stopped):
+    stream = TextStream(ours[name], stop)
+    assert (streamed(stream, ours[name].encode("one two three 🦀")), stream.stopped) == (shown, stopped)
+    assert stream.flush() == ""
+
+
+def test_text_is_shown_as_soon_as_it_is_safe(ours):
+    stream = TextStream(ours["smol"], ["two four"])
+    assert [stream.push(token) for token in ours["smol"].encode("one two three")] == ["one", " ", "two three"]
+    stray_byte = ours["smol"].encode("🦀")[-1]
+    assert [stream.push(stray_byte) for _ in range(9)] == ["", *"\ufffd" * 8]
