@@ -9,7 +9,7 @@ import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from safetensors.numpy import save, save_file
 
 from castiron.checkpoints import has_weights, locate, read_json, read_tensors
@@ -137,7 +137,7 @@ WHOLE = SMALL_FILES | {INDEX, "1.safetensors", "2.safetensors"}
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = FakeHub(tmp_path)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
     return hub
