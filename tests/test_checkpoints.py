@@ -33,8 +33,8 @@ def test_bad_json_is_named(tmp_path, content):
         read_json(tmp_path / "config.json")
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_tensors_map_to_what_was_saved(tmp_path, dtype):
+@pytest.mark.parametrize(("dtype", "held_as"), [("f4", "f4"), ("f2", "f2"), (ml_dtypes.bfloat16, "u2")])
+def test_tensors_map_to_what_was_saved(tmp_path, dtype, held_as):
     shapes = {"matrix": (70, 33), "past_a_page": (5,), "scalar": (), "empty": (0, 3)}
     saved = {name: np.asarray(np.random.default_rng(0).normal(size=shape), dtype) for name, shape in shapes.items()}
     save_file(saved, tmp_path / "model.safetensors", metadata={"format": "pt"})
@@ -42,8 +42,8 @@ def test_tensors_map_to_what_was_saved(tmp_path, dtype):
     assert {name: tensor.shape for name, tensor in tensors.items()} == shapes
     for name, tensor in tensors.items():
         array = tensor.map()
-        assert (array.dtype, array.shape, array.flags.writeable) == (dtype, shapes[name], False)
-        assert array.tobytes() == tensor.map_bits().tobytes() == saved[name].tobytes()
+        assert (array.dtype, array.shape, array.flags.writeable) == (held_as, shapes[name], False)
+        assert array.tobytes() == saved[name].tobytes()
 
 
 def test_a_mapping_lives_as_long_as_its_arrays(tmp_path):
@@ -214,4 +214,4 @@ def test_a_cached_model_needs_no_slow_imports():
     locate(model, weights=False)
     script = f"import sys, castiron.checkpoints as c; c.locate({model!r}, weights=False); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"huggingface_hub.file_download", "ssl", "ml_dtypes"} & set(modules)
+    assert not {"huggingface_hub.file_download", "ssl"} & set(modules)

@@ -1,5 +1,24 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and checks of their arguments that raise it."""
+
+import math
+import numbers
 
 
 class CastironError(Exception):
     """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+def require_integer(name: str, value: object, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise CastironError(f"{name} must be a whole number {_span(low, high)}, not {value!r:.40}.")
+    return int(value)
+
+
+def require_number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise CastironError(f"{name} must be a number {_span(low, high)}, not {value!r:.40}.")
+    return float(value)
+
+
+def _span(low: float, high: float) -> str:
+    return f"from {low:,} up" if high == math.inf else f"from {low:,} to {high:,}"

@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-from castiron.checkpoints.json_file import read_json
 from castiron.checkpoints.layout import (
     INDEX_FILE,
     SINGLE_FILE,
@@ -15,8 +14,6 @@ from castiron.checkpoints.layout import (
 )
 from castiron.checkpoints.snapshot import Snapshot
 from castiron.errors import CastironError
-
-__all__ = ["locate", "read_json"]
 
 # The essential files are fetched last, so an interrupted download never passes for a usable one.
 _OPTIONAL_FILES = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -44,6 +41,15 @@ def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
     if not isinstance(source, str) or not _REPO_ID.fullmatch(source):
         raise CastironError(f"There is no folder {path!r}. Give a model's folder, or a hub id such as owner/name.")
     return _locate_on_hub(source, weights)
+
+
+def weights_at_hand(source: str | os.PathLike[str]) -> bool:
+    """Whether a source that `locate` accepts has its weights on this machine already."""
+    folder = Path(os.path.expanduser(source))
+    if folder.is_dir():
+        return has_weights(folder)
+    cached = Snapshot.of_main_branch(str(source))
+    return cached is not None and cached.has_all_weights()
 
 
 def _locate_on_hub(repo_id: str, weights: bool) -> Path:

@@ -12,9 +12,7 @@ from safetensors import SafetensorError, safe_open
 from castiron.checkpoints.layout import INDEX_FILE, SINGLE_FILE, has_weights, no_weights, read_index
 from castiron.errors import CastironError
 
-__all__ = ["StoredTensor", "has_weights", "read_tensors"]
-
-_BYTES_PER_ELEMENT = {"f32": 4, "f16": 2, "bf16": 2}
+_ITEMS = {"f32": "<f4", "f16": "<f2", "bf16": "<u2"}
 
 
 @dataclass(frozen=True)
@@ -26,23 +24,13 @@ class StoredTensor:
     offset: int
 
     def map(self) -> np.ndarray:
-        """A read-only view of the file. Its pages leave the process with the last array that refers to it."""
-        bits = self.map_bits()
-        if self.dtype != "bf16":
-            return bits.view(f"<f{bits.itemsize}")
-        import ml_dtypes  # Takes a third of a second.
-
-        values: np.ndarray = bits.view(ml_dtypes.bfloat16)
-        return values
-
-    def map_bits(self) -> np.ndarray:
-        """Like `map`, but as unsigned integers of the same width, which spares bf16 a slow import."""
-        width = _BYTES_PER_ELEMENT.get(self.dtype)
-        if width is None:
+        """A read-only view of the file, with bf16 as its bits. The pages leave the process with the last view."""
+        if self.dtype not in _ITEMS:
             raise CastironError(
                 f"Tensor {self.name} in {self.path} is stored as {self.dtype}. Use an f32, f16 or bf16 checkpoint."
             )
-        return np.frombuffer(self._map_bytes(width * math.prod(self.shape)), f"<u{width}").reshape(self.shape)
+        item = np.dtype(_ITEMS[self.dtype])
+        return np.frombuffer(self._map_bytes(item.itemsize * math.prod(self.shape)), item).reshape(self.shape)
 
     def _map_bytes(self, size: int) -> memoryview:
         if size == 0:  # To mmap, a length of zero means the whole file.

@@ -1,0 +1,1 @@
+"""The CPU back end: kernels written in Python and traced to LLVM."""

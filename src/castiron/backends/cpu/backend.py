@@ -1,0 +1,104 @@
+"""Lowers a schedule to native routines, and runs them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from castiron import formats
+from castiron.backends import Limits
+from castiron.backends.cpu import jit, limits
+from castiron.backends.cpu.frame import Routine, Signature
+from castiron.backends.cpu.isa import Target
+from castiron.backends.cpu.kernels import skeleton_for
+from castiron.backends.cpu.kernels.pack import pack_routine
+from castiron.backends.cpu.team import Job, Team
+from castiron.ir.buffers import BufferSpec, Role
+from castiron.ir.dims import Dim, Sizes
+from castiron.ir.dtypes import Array, DType
+from castiron.ir.graph import Graph
+from castiron.ir.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    target: Target
+    threads: int
+
+    @property
+    def description(self) -> str:
+        return f"CPU ({self.target.isa.name}, {self.threads} thread{'s' * (self.threads > 1)})"
+
+    def lower(self, schedule: Schedule) -> Schedule:
+        graph = Graph(dict(schedule.graph.buffers), schedule.graph.nodes)
+        isa, specs = self.target.isa, graph.buffers
+        layouts, kernels = {}, []
+        for kernel in schedule.kernels:
+            skeleton = skeleton_for(kernel)
+            layouts.update({graph.owner(name): each for name, each in skeleton.layouts(isa, kernel, specs).items()})
+            scratch = [
+                BufferSpec(f"{kernel.name}_{name}", Role.SCRATCH, shape, dtype, specs[kernel.name].scope)
+                for name, (shape, dtype) in skeleton.scratch(isa, kernel, specs).items()
+            ]
+            graph.declare(scratch)
+            kernels.append(kernel._replace(scratch=tuple(spec.name for spec in scratch)))
+        for name, spec in specs.items():
+            if layout := layouts.get(graph.owner(name)):
+                specs[name] = spec._replace(layout=layout)
+        return Schedule(graph, kernels)
+
+    def measure_limits(self, weights: Array, dtype: DType) -> Limits:
+        library = jit.library(self.target)
+        return limits.measure(library, Team(library, self.threads), weights, dtype)
+
+    def bind(self, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes) -> "NativeProgram":
+        return NativeProgram(self, schedule, memory, offsets, bounds)
+
+
+class NativeProgram:
+    def __init__(
+        self, backend: CpuBackend, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes
+    ) -> None:
+        self._specs, self._memory, self._offsets, self._bounds = schedule.graph.buffers, memory, offsets, bounds
+        self._library = jit.library(backend.target)
+        self._team = Team(self._library, backend.threads)
+        self._packers: dict[Routine, Job] = {}
+
+        base = memory.ctypes.data
+        values: dict[str | Dim, int] = {**bounds, **{name: base + offset for name, offset in offsets.items()}}
+        self._slots = {key: slot for slot, key in enumerate(values)}
+        compiled: dict[Signature, tuple[list[int], list[Dim]]] = {}
+        launches: list[tuple[int, list[int]]] = []
+        self._first_launch = [0]  # Of each kernel.
+        for kernel in schedule.kernels:
+            signature = Signature.of(kernel, self._specs)
+            if not (found := compiled.get(signature)):
+                phases = skeleton_for(kernel).phases
+                found = compiled[signature] = [self._load(Routine(each, signature)) for each in phases], signature.dims
+            routines, dims = found
+            slots = [self._slots[key] for key in (*kernel.operands, *dims)]
+            launches += [(routine, slots) for routine in routines]
+            self._first_launch.append(len(launches))
+        self._job = Job(launches, np.array(list(values.values()), np.int64), backend.threads)
+
+    def _load(self, routine: Routine) -> int:
+        return self._library.address(routine.identity, routine.trace)
+
+    def store(self, name: str, values: Array, first_row: int) -> None:
+        spec, offset = self._specs[name], self._offsets[name]
+        if spec.layout is None:
+            spec.view(self._memory, offset, self._bounds)[first_row : first_row + len(values)] = formats.decode(values)
+            return
+        transposed = values.strides[1] != values.itemsize
+        routine = pack_routine(formats.dtype_of(values), transposed, spec)
+        if routine not in self._packers:
+            self._packers[routine] = Job([(self._load(routine), range(5))], np.zeros(5, np.int64), self._team.threads)
+        job, (rows, columns) = self._packers[routine], values.shape
+        target = self._memory.ctypes.data + offset + spec.dtype.nbytes(first_row * columns)
+        job.values[:] = values.ctypes.data, target, rows, columns, values.strides[transposed] // values.itemsize
+        self._team.run(job, 0, 1)
+
+    def run(self, sizes: Sizes, kernels: range) -> None:
+        for dim, size in sizes.items():
+            self._job.values[self._slots[dim]] = size
+        self._team.run(self._job, self._first_launch[kernels.start], self._first_launch[kernels.stop])

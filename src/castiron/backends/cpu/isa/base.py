@@ -1,0 +1,58 @@
+"""An instruction set as the kernels see it. The defaults use no special instruction and are right on any CPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from castiron.backends.cpu.llvm import F32, I16, I32, Value, select
+
+Dot = Callable[[Value, Value, Value], Value]  # (sums, left, right), where each 32-bit lane is one sum.
+
+
+def _dot_bytes(sums: Value, left: Value, right: Value) -> Value:
+    # Written as two products of 16-bit pairs, which LLVM knows how to map to most CPUs.
+    lanes = 2 * sums.type.lanes
+    for shift in (8, 0):
+        a, b = ((each.view(I16) << shift).shift_signed(8).to(I32) for each in (left, right))
+        products = a * b
+        sums = sums + (products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2)))
+    return sums
+
+
+def _widen_f16(halves: Value) -> Value:
+    bits = halves.to(I32, signed=False)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + select(magnitude < 0x7C00, I32(112 << 23), I32(224 << 23))
+    subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
+    return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).view(F32)
+
+
+def _round_to_f16(floats: Value) -> Value:
+    magnitude = abs(floats)
+    bits = magnitude.view(I32)
+    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    subnormal = (magnitude + 0.5).view(I32) - (126 << 23)  # The addition rounds to a multiple of 2^-24.
+    beyond = select(floats.eq(floats), I32(0x7C00), I32(0x7E00))
+    rounded = select(magnitude < 2.0**-14, subnormal, select(magnitude < 65520.0, normal, beyond))
+    return (rounded | floats.view(I32) >> 16 & 0x8000).to(I16)
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    features: tuple[str, ...] = ()  # What the CPU must have, as LLVM spells it.
+    lanes: int = 8  # Of 32 bits.
+    accumulators: int = 12  # Vector registers that a tile may fill with sums.
+    panel_vectors: int = 2  # A weight panel's rows, in vectors.
+    dot_bytes: Dot = _dot_bytes  # Four products of signed left bytes and right bytes.
+    right_bytes_unsigned: bool = False  # Then weights are stored plus 128.
+    dot_bf16: Dot | None = None  # Two products.
+    round_to_bf16: Callable[[Value], Value] | None = None  # 16-bit floats travel as i16.
+    round_to_f16: Callable[[Value], Value] = _round_to_f16
+    widen_f16: Callable[[Value], Value] = _widen_f16
+
+    @property
+    def panel_rows(self) -> int:
+        return self.panel_vectors * self.lanes
+
+
+GENERIC = Isa("generic")

@@ -1,0 +1,197 @@
+"""Matrix products with their prologue and epilogues, for any number of rows.
+
+The first phase runs the prologue and stores its rows in the form that the weights' `Dot` reads. In the second, a
+task takes a block of rows and a strip of columns: it sums the strip into the stack, one panel at a time, and then
+runs the epilogue on it. A thread's tasks follow each other through the weights, so one row streams them linearly.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from castiron.backends.cpu.dots import CHUNK, Dot, dot_for
+from castiron.backends.cpu.frame import Frame
+from castiron.backends.cpu.isa import Isa
+from castiron.backends.cpu.kernels.row_program import Piece, RowProgram, head_sizes
+from castiron.backends.cpu.kernels.rows import row_tasks
+from castiron.backends.cpu.kernels.skeleton import Skeleton, Specs
+from castiron.backends.cpu.llvm import (
+    CACHE_LINE,
+    F32,
+    I8,
+    Pointer,
+    Value,
+    Variable,
+    ceil_div,
+    first_lanes,
+    loop,
+    minimum,
+    select,
+    specialize,
+    stack,
+    subroutine,
+    when,
+)  # fmt: skip
+from castiron.ir.buffers import BufferSpec, Panels
+from castiron.ir.dims import fixed, round_up
+from castiron.ir.dtypes import U8
+from castiron.ir.graph import Node, Result
+from castiron.ir.schedule import Kernel
+from castiron.primitives import Matmul
+
+# A block of rows and a slice of a panel, with the next slice arriving, share the second-level cache.
+_BLOCK_BYTES, _SLICE_BYTES = 384 << 10, 96 << 10
+_FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 96, 264
+_SUMS_BYTES = 192 << 10  # Of stack.
+
+
+def weight_layout(isa: Isa, weight: BufferSpec) -> Panels:
+    return Panels(isa.panel_rows, dot_for(isa, weight.dtype, fixed(weight.shape[1])).run)
+
+
+def _left_pitch(dot: Dot, depth: int) -> int:
+    """An odd number of cache lines, so that a tile's rows never crowd into one cache set."""
+    return round_up(round_up(depth, CHUNK) // dot.run * dot.left_bytes, CACHE_LINE) | CACHE_LINE
+
+
+def _products(kernel: Kernel) -> list[Node]:
+    return [node for node in kernel.nodes if isinstance(node.op, Matmul)]
+
+
+def _left_operand(frame: Frame) -> tuple[str, int, Dot]:
+    x, weight = _products(frame.kernel)[0].inputs
+    depth = frame.forms[x].width
+    return x, depth, dot_for(frame.isa, frame.forms[weight].dtype, depth)
+
+
+def prepare(frame: Frame) -> None:
+    (x, depth, dot), lanes = _left_operand(frame), frame.isa.lanes
+    prologue = list(frame.kernel.nodes[: frame.kernel.nodes.index(_products(frame.kernel)[0])])
+    for row in row_tasks(frame, frame.length(x), depth):
+        program, target = RowProgram(frame, prologue, row), frame.row(frame.kernel.scratch[0], row)
+        for first in loop(0, depth, CHUNK):
+            columns = [first + offset for offset in range(0, CHUNK, lanes)]
+            pieces = [Piece(c, 0, lanes, first_lanes(depth - c, lanes) if depth % CHUNK else None) for c in columns]
+            dot.prepare([program.value(x, piece, {}) for piece in pieces], target + dot.left_size(first))
+
+
+@dataclass
+class _Section:
+    """Products whose results meet in one epilogue, as gate and up do."""
+
+    products: list[Node]
+    epilogue: list[Node]
+    columns: int
+    strip: int  # The columns of one task: whole panels and whole heads.
+
+    @property
+    def strips(self) -> int:
+        return -(-self.columns // self.strip)
+
+
+def _sections(frame: Frame) -> list[_Section]:
+    nodes = frame.kernel.nodes
+    groups: list[list[Node]] = []
+    for node in nodes[nodes.index(_products(frame.kernel)[0]) :]:
+        feeding = [group for group in groups if any(name in each.outputs for each in group for name in node.inputs)]
+        merged = [each for each in nodes if each is node or any(each in group for group in feeding)]
+        groups = sorted([merged, *(group for group in groups if group not in feeding)], key=lambda g: nodes.index(g[0]))
+    sections = []
+    for group in groups:
+        products = [node for node in group if isinstance(node.op, Matmul)]
+        epilogue, columns = group[len(products) :], frame.forms[products[0].outputs[0]].width
+        strip = min(
+            math.lcm(frame.isa.panel_rows, *head_sizes(frame, epilogue)), round_up(columns, frame.isa.panel_rows)
+        )
+        sections.append(_Section(products, epilogue, columns, strip))
+    return sections
+
+
+def _panel_product(dot: Dot, depth: int) -> Callable[..., None]:
+    isa, pitch = dot.isa, _left_pitch(dot, depth)
+    lanes, vectors = isa.lanes, isa.panel_vectors
+    steps, step_bytes, most_rows = depth // dot.run, dot.right_bytes * isa.panel_rows, dot.tile_rows(vectors)
+    slice_steps = -(-steps // -(-steps * step_bytes // _SLICE_BYTES))
+
+    def multiply_panel(left: Pointer, rows: Value, panel: Pointer, sums: Pointer, sums_pitch: Value) -> None:
+        """sums[rows, panel's rows] = left @ panel"""
+        tiles = ceil_div(rows, most_rows)
+        for first in loop(0, steps, slice_steps):
+            stop = minimum(first + slice_steps, steps)
+            # While tiles take turns on this slice, each fetches a part of the next. A lone tile streams the
+            # weights, and the hardware does that better unaided.
+            ahead = panel + stop * step_bytes
+            advance = select(tiles > 1, ceil_div(step_bytes, tiles), 0)
+            for index in loop(tiles):
+                top, bottom = rows * index // tiles, rows * (index + 1) // tiles
+                tile_left, tile_sums = left + top * pitch, sums + top * sums_pitch
+                for height in specialize(bottom - top, range(1, most_rows + 1)):
+                    places = [[tile_sums + r * sums_pitch + v * lanes for v in range(vectors)] for r in range(height)]
+                    tile = [[Variable(select(first > 0, place.load(lanes), 0.0)) for place in row] for row in places]
+                    for step in loop(first, stop):
+                        _fetch(ahead + (index * (stop - first) + step - first) * advance, advance, step_bytes)
+                        lefts = [tile_left + step * dot.left_bytes + r * pitch for r in range(height)]
+                        dot.step(tile, lefts, panel + step * step_bytes, [None] * vectors)
+                    for row, totals in zip(places, tile, strict=True):
+                        for place, total in zip(row, totals, strict=True):
+                            place.store(total.value)
+
+    return subroutine(multiply_panel)
+
+
+def _fetch(start: Pointer, count: Value, step_bytes: int) -> None:
+    """Prefetch `count` bytes, which are at most half a step's."""
+    if step_bytes <= 2 * CACHE_LINE:
+        start.prefetch()
+    else:
+        for offset in loop(0, count, CACHE_LINE):
+            (start + offset).prefetch()
+
+
+def multiply(frame: Frame) -> None:
+    (x, depth, dot), sections = _left_operand(frame), _sections(frame)
+    panel_rows, tile_rows = frame.isa.panel_rows, dot.tile_rows(frame.isa.panel_vectors)
+    multiply_panel = _panel_product(dot, depth)
+
+    sums_pitch = max(section.strip * len(section.products) for section in sections)
+    cached_rows = min(max(_BLOCK_BYTES // _left_pitch(dot, depth), _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+    block_tiles = max(min(cached_rows, _SUMS_BYTES // (4 * sums_pitch)) // tile_rows, 1)
+    sums = stack(F32, block_tiles * tile_rows * sums_pitch)
+
+    all_rows, strips = frame.length(x), sum(section.strips for section in sections)
+    tiles = ceil_div(all_rows, tile_rows)
+    blocks = ceil_div(tiles, block_tiles)
+    for task in frame.tasks(blocks * strips):
+        block, strip = task // strips, task % strips
+        top = tiles * block // blocks * tile_rows
+        rows = minimum(tiles * (block + 1) // blocks * tile_rows, all_rows) - top
+        left = frame.row(frame.kernel.scratch[0], top)
+        for section in sections:
+            with when((strip >= 0) & (strip < section.strips)):
+                start = strip * section.strip
+                stop = minimum(start + section.strip, section.columns)
+                # Indexed by the output's own columns.
+                results = {
+                    node.outputs[0]: sums + (i * section.strip - start) for i, node in enumerate(section.products)
+                }
+                for node in section.products:
+                    for column in loop(start, stop, panel_rows):
+                        panel = frame[node.inputs[1]].cast(I8) + column * dot.dtype.nbytes(depth)
+                        multiply_panel(left, rows, panel, results[node.outputs[0]] + column, sums_pitch)
+                for row in loop(rows):
+                    given = {name: result + row * sums_pitch for name, result in results.items()}
+                    RowProgram(frame, section.epilogue, top + row, given).store(start, stop, section.columns)
+            strip -= section.strips
+
+
+def _scratch(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Result]:
+    x, weight = (specs[name] for name in _products(kernel)[0].inputs)
+    depth = fixed(x.shape[1])
+    return {"left": Result((x.shape[0], _left_pitch(dot_for(isa, weight.dtype, depth), depth)), U8)}
+
+
+def _layouts(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Panels]:
+    return {node.inputs[1]: weight_layout(isa, specs[node.inputs[1]]) for node in _products(kernel)}
+
+
+SKELETON = Skeleton((prepare, multiply), _scratch, _layouts)

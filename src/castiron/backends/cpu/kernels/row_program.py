@@ -1,0 +1,141 @@
+"""Runs row-wise nodes a vector at a time. Prologues, epilogues and plain row kernels are all this."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from castiron.backends.cpu.frame import Frame
+from castiron.backends.cpu.llvm import (
+    F32,
+    I64,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    first_lanes,
+    intrinsic,
+    loop,
+    select,
+)  # fmt: skip
+from castiron.backends.cpu.vector_math import evaluate, narrow
+from castiron.ir.buffers import Panels
+from castiron.ir.graph import Node
+from castiron.primitives import PAGE_TOKENS, CacheWrite, Map, Normalize, Rope
+
+
+class Piece(NamedTuple):
+    """Up to a vector of columns, from `base + offset` on.
+
+    Where nodes work on heads, `base` is the start of a period, so that `offset` tells the place within a head.
+    """
+
+    base: Index
+    offset: int
+    count: int  # Of the lanes that `mask` may allow.
+    mask: Value | None
+
+    @property
+    def column(self) -> Index:
+        return self.base + self.offset
+
+
+def head_sizes(frame: Frame, nodes: Iterable[Node]) -> list[int]:
+    ropes = [node.op.head_dim for node in nodes if isinstance(node.op, Rope)]
+    return ropes + [frame.forms[node.inputs[1]].width for node in nodes if isinstance(node.op, CacheWrite)]
+
+
+class RowProgram:
+    """The values of `nodes` in one row. `given` holds rows that are at hand already, such as a product's sums."""
+
+    def __init__(self, frame: Frame, nodes: list[Node], row: Value, given: Mapping[str, Pointer] = {}) -> None:
+        self._frame, self._nodes, self._row, self._given = frame, nodes, row, given
+        self._lanes = frame.isa.lanes
+        self._makers = {name: node for node in nodes for name in node.outputs}
+        self._heads = head_sizes(frame, nodes)
+        self._moments: dict[Node, tuple[Value, Value]] = {}
+        self._slots = {node: self._slot(*node.inputs[2:]) for node in nodes if isinstance(node.op, CacheWrite)}
+        for node in nodes:
+            if isinstance(node.op, Normalize):
+                self._moments[node] = self._measure(node.op, node.inputs[0])
+
+    def pieces(self, start: Index, stop: Index, width: int) -> Iterator[Piece]:
+        """Loop over some columns of a row of `width`, which must be whole vectors and heads unless they end it."""
+        lanes = self._lanes
+        if not self._heads:
+            for column in loop(start, stop, lanes):
+                yield Piece(column, 0, lanes, first_lanes(width - column, lanes) if width % lanes else None)
+            return
+        period = math.lcm(*self._heads)
+        halves = [node.op.head_dim // 2 for node in self._nodes if isinstance(node.op, Rope)]
+        unbroken = math.gcd(*self._heads, *halves)
+        for base in loop(start, stop, period):
+            for first in range(0, period, unbroken):
+                for offset in range(first, first + unbroken, lanes):
+                    count = min(lanes, first + unbroken - offset)
+                    yield Piece(base, offset, count, first_lanes(count, lanes) if count < lanes else None)
+
+    def value(self, name: str, piece: Piece, known: dict[tuple[str, int], Value]) -> Value:
+        """`known` remembers the values at this piece's base, so that shared nodes are traced once."""
+        if (name, piece.offset) not in known:
+            known[name, piece.offset] = self._compute(name, piece, known)
+        return known[name, piece.offset]
+
+    def store(self, start: Index, stop: Index, width: int) -> None:
+        """Write these columns of everything that the kernel must leave in memory."""
+        written = [name for name in self._frame.kernel.writes if name in self._makers or name in self._given]
+        for piece in self.pieces(start, stop, width):
+            known: dict[tuple[str, int], Value] = {}
+            for name in written:
+                node = self._makers.get(name)
+                if node in self._slots:
+                    self._write_cache(name, self._slots[node], piece, self.value(node.inputs[0], piece, known))
+                else:
+                    (self._frame.row(name, self._row) + piece.column).store(self.value(name, piece, known), piece.mask)
+
+    def _start(self, name: str) -> Pointer:
+        if name in self._given:
+            return self._given[name]
+        return self._frame.row(name, self._row) if len(self._frame.forms[name].shape) == 2 else self._frame[name]
+
+    def _compute(self, name: str, piece: Piece, known: dict[tuple[str, int], Value]) -> Value:
+        if name not in self._makers:
+            return (self._start(name) + piece.column).load(self._lanes, piece.mask)
+        node = self._makers[name]
+        if isinstance(node.op, Map):
+            results = evaluate(node.op.formula, *(self.value(each, piece, known) for each in node.inputs))
+            return results[node.outputs.index(name)]
+        if isinstance(node.op, Rope):
+            half = node.op.head_dim // 2
+            side, pair = divmod(piece.offset % node.op.head_dim, half)
+            x, turns = node.inputs
+            halves = (self.value(x, piece._replace(offset=piece.offset + (i - side) * half), known) for i in (0, 1))
+            cos_and_sin = ((self._start(turns) + pair + i * half).load(self._lanes, piece.mask) for i in (0, 1))
+            return evaluate(node.op.formula, *halves, *cos_and_sin)[side]
+        mean, inverse_deviation = self._moments[node]
+        return (self.value(node.inputs[0], piece, known) - mean) * inverse_deviation
+
+    def _measure(self, op: Normalize, name: str) -> tuple[Value, Value]:
+        width = self._frame.forms[name].width
+
+        def average(term: Callable[[Value], Value]) -> Value:
+            total = Variable((F32 * self._lanes)(0))
+            for piece in self.pieces(0, width, width):
+                terms = term(self.value(name, piece, {}))
+                total.value += terms if piece.mask is None else select(piece.mask, terms, 0.0)
+            return total.value.sum() / float(width)
+
+        mean = average(lambda x: x) if op.centered else F32(0)
+        return mean, 1.0 / intrinsic("sqrt", average(lambda x: (x - mean) * (x - mean)) + op.epsilon)
+
+    def _slot(self, positions: str, seats: str, page_table: str) -> Value:
+        position, seat = (self._frame[name][self._row].to(I64) for name in (positions, seats))
+        return self._frame.row(page_table, seat)[position // PAGE_TOKENS].to(I64) * PAGE_TOKENS + position % PAGE_TOKENS
+
+    def _write_cache(self, name: str, slot: Value, piece: Piece, values: Value) -> None:
+        form = self._frame.forms[name]
+        layout, head_dim = form.layout or Panels(1, 1), form.width
+        head_start = piece.column // head_dim * self._frame.length(name, 1) * head_dim
+        target = self._frame[name] + head_start + layout.position(slot, 0, head_dim)
+        stored = narrow(self._frame.isa, values, form.dtype)
+        for lane in range(piece.count):
+            target[layout.position(0, piece.offset % head_dim + lane, head_dim)] = stored.lane(lane)

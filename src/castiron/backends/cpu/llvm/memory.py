@@ -1,0 +1,77 @@
+"""Typed pointers, stack arrays and variables."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from castiron.backends.cpu.llvm.module import body
+from castiron.backends.cpu.llvm.values import ADDRESS, I32, I64, VOID, Index, Operand, Type, Value, call, emit
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address and what lies there. Offsets count elements."""
+
+    address: Value
+    element: Type
+
+    def __add__(self, offset: Index) -> Pointer:
+        moved = emit(ADDRESS, f"getelementptr {self.element}, {self.address}, {I64(offset)}")
+        return Pointer(moved, self.element)
+
+    def __getitem__(self, index: Index) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        (self + index).store(self.element(value))
+
+    def cast(self, element: Type) -> Pointer:
+        return Pointer(self.address, element)
+
+    def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
+        """Read consecutive elements. Lanes outside `mask` touch no memory and read as zero."""
+        kind = self.element * lanes if lanes > 1 else self.element
+        if mask is None:
+            return emit(kind, f"load {kind}, {self.address}, align 1")
+        return call(f"llvm.masked.load.{kind.suffix}.p0", kind, self.address, mask, kind(0))
+
+    def store(self, value: Value, mask: Value | None = None) -> None:
+        if mask is None:
+            body().lines.append(f"store {value}, {self.address}, align 1")
+        else:
+            call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self.address, mask)
+
+    def prefetch(self, level: int = 2) -> None:
+        """Start fetching this line into a cache level. Any address is safe."""
+        call("llvm.prefetch.p0", VOID, self.address, I32(0), I32(4 - level), I32(1))
+
+    def atomic_load(self) -> Value:
+        return emit(self.element, f"load atomic {self.element}, {self.address} seq_cst, align {self.element.bits // 8}")
+
+    def atomic(self, operation: str, value: Operand) -> Value:
+        """Apply "add", "xchg" or another of LLVM's atomic operations, and return the old value."""
+        return emit(self.element, f"atomicrmw {operation} {self.address}, {self.element(value)} seq_cst")
+
+
+def stack(element: Type, count: int) -> Pointer:
+    """An array that is private to the running thread."""
+    return Pointer(Value(ADDRESS, body().allocate(f"{element}, i64 {count}, align {CACHE_LINE}")), element)
+
+
+class Variable:
+    """A value that run-time loops and branches can change. It ends up in a register."""
+
+    def __init__(self, initial: Index) -> None:
+        first = initial if isinstance(initial, Value) else I64(initial)
+        self._slot = Pointer(Value(ADDRESS, body().allocate(str(first.type))), first.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return self._slot.load()
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        self._slot[0] = new

@@ -1,0 +1,91 @@
+"""Formulas on vectors, and the passage between f32 and the types that memory holds."""
+
+import math
+from collections.abc import Sequence
+
+from castiron.backends.cpu import llvm
+from castiron.backends.cpu.isa import Isa
+from castiron.backends.cpu.llvm import F32, I8, I16, I32, I64, Operand, Type, Value, fma, maximum, minimum, select
+from castiron.formats.bf16 import round_to_bf16
+from castiron.ir import dtypes
+from castiron.ir.dtypes import DType
+from castiron.ir.formula import OPERATORS, Formula, Operations, trace
+
+LOG2_E = math.log2(math.e)
+
+# Minimax fits of 2^x on [-1/2, 1/2] that are exact at 0, with relative errors of 1e-7 and 1e-4.
+_EXP2_FINE = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
+_EXP2_COARSE = (1.0, 0.693282928, 0.242210969, 0.0550089309)
+# Abramowitz and Stegun 7.1.26, with an absolute error of 1.5e-7.
+_ERF_SLOPE, _ERF = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.type(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp2(x: Value, *, coarse: bool = False) -> Value:
+    """2^x for x up to 127, and exactly 0 from -127 down. `coarse` is enough for a result that is rounded to bf16."""
+    x = maximum(-127.0, x)
+    shifter = 1.5 * 2**23 + 127  # Adding this leaves round(x), biased as an exponent, in the lowest bits.
+    shifted = x + shifter
+    fraction = x - (shifted - shifter)
+    return _polynomial(fraction, _EXP2_COARSE if coarse else _EXP2_FINE) * (shifted.view(I32) << 23).view(F32)
+
+
+def exp(x: Value) -> Value:
+    return exp2(minimum(127.0, x * LOG2_E))
+
+
+def _erf(x: Value) -> Value:
+    magnitude = 1.0 - _polynomial(1.0 / fma(abs(x), _ERF_SLOPE, 1.0), _ERF) * exp(-(x * x))
+    return llvm.intrinsic("copysign", magnitude, x)
+
+
+def _high_product(a: Value, b: Operand) -> Value:
+    return (a.to(I64, signed=False) * a.type(b).to(I64, signed=False) >> 32).to(I32)
+
+
+_OPERATIONS: Operations = {
+    **OPERATORS,
+    "exp": exp,
+    "erf": _erf,
+    "maximum": maximum,
+    "where": select,
+    "to_word": lambda x: x.to(I32),
+    "to_float": lambda word: word.to(F32),
+    "bits_of": lambda x: x.view(I32),
+    "high_product": _high_product,
+}
+
+
+def evaluate(formula: Formula, *arguments: Value) -> list[Value]:
+    return formula.evaluate(_OPERATIONS, *arguments)
+
+
+def element_type(dtype: DType) -> Type:
+    """What a pointer into such a buffer counts in: bytes, for a block format."""
+    return {dtypes.F32: F32, dtypes.I32: I32, dtypes.BF16: I16, dtypes.F16: I16}.get(dtype, I8)
+
+
+def widen(isa: Isa, stored: Value, dtype: DType) -> Value:
+    if dtype == dtypes.BF16:
+        return (stored.to(I32, signed=False) << 16).view(F32)
+    return isa.widen_f16(stored) if dtype == dtypes.F16 else stored
+
+
+def narrow(isa: Isa, floats: Value, dtype: DType) -> Value:
+    if dtype == dtypes.BF16:
+        return isa.round_to_bf16(floats) if isa.round_to_bf16 else evaluate(trace(round_to_bf16, 1), floats)[0].to(I16)
+    return isa.round_to_f16(floats) if dtype == dtypes.F16 else floats
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Turn a square of vectors, by repeated perfect shuffles."""
+    half = len(rows) // 2
+    for _ in range(half.bit_length()):
+        rows = [rows[i].interleave(rows[i + half], first, half) for i in range(half) for first in (0, half)]
+    return list(rows)

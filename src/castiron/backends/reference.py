@@ -1,0 +1,50 @@
+"""The NumPy back end: slow, plain, and the definition of what a graph computes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from castiron import formats
+from castiron.ir.dims import Sizes
+from castiron.ir.dtypes import Array, DType
+from castiron.ir.schedule import Schedule
+
+
+class ReferenceBackend:
+    description = "the NumPy reference"
+
+    def lower(self, schedule: Schedule) -> Schedule:
+        return schedule
+
+    def measure_limits(self, weights: Array, dtype: DType) -> None:
+        return None
+
+    def bind(self, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes) -> "Interpreter":
+        return Interpreter(schedule, memory, offsets, bounds)
+
+
+class Interpreter:
+    """Keeps every planned buffer in the arena, so that it tests the plan too."""
+
+    def __init__(self, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes) -> None:
+        self._kernels, self._specs = schedule.kernels, schedule.graph.buffers
+        self._memory, self._offsets, self._sizes = memory, offsets, dict(bounds)
+
+    def _view(self, name: str) -> Array:
+        return self._specs[name].view(self._memory, self._offsets[name], self._sizes)
+
+    def store(self, name: str, values: Array, first_row: int) -> None:
+        self._view(name)[first_row : first_row + len(values)] = formats.encode(
+            formats.decode(values), self._specs[name].dtype
+        )
+
+    def run(self, sizes: Sizes, kernels: range) -> None:
+        self._sizes.update(sizes)
+        for kernel in self._kernels[kernels.start : kernels.stop]:
+            values = {name: formats.decode(self._view(name)) for name in kernel.reads}
+            with np.errstate(invalid="ignore"):  # Unused cache slots may hold anything.
+                for node in kernel.nodes:
+                    values.update(zip(node.outputs, node.op.compute(*(values[i] for i in node.inputs)), strict=True))
+                for name in kernel.writes:
+                    view = self._view(name)
+                    view[...] = formats.encode(values[name], self._specs[name].dtype)

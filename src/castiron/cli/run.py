@@ -1,0 +1,137 @@
+"""`castiron run`"""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from castiron.cli.options import Context, Device, Source, Threads, Weights
+from castiron.errors import CastironError
+from castiron.generate.completion import Completion
+from castiron.generate.model import Model, Progress
+from castiron.generate.prompts import Prompt, Prompter
+from castiron.runtime.blueprint import Blueprint, LoadOptions
+
+
+def run(
+    source: Source,
+    prompt: Annotated[str | None, Argument(help="Leave it out to chat, or give - to read standard input.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Default: until an end token or a full context.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's own setting.")] = None,
+    top_k: Annotated[int | None, Option(help="Draw from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens that have this mass.")] = None,
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens that were seen.")] = None,
+    seed: Annotated[int | None, Option(help="Default: a fresh one.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
+    device: Device = "auto",
+    weights: Weights = None,
+    context: Context = None,
+    threads: Threads = None,
+) -> None:
+    """Stream an answer, or chat. Text goes to stdout; progress and speed go to stderr."""
+    blueprint = Blueprint.read(source, LoadOptions(device=device, weights=weights, context=context, threads=threads))
+    prompter = Prompter(blueprint)
+    chatting = prompter.text.has_chat_template and not raw
+    if system is not None and not chatting:
+        raise CastironError("--system needs a chat template, and this run has none. Put the text in the prompt.")
+    history = [] if system is None else [{"role": "system", "content": system}]
+    settings: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "stop": stop,
+        "ignore_eos": ignore_eos,
+    }
+
+    def with_history(text: str) -> Prompt:
+        return [*history, {"role": "user", "content": text}] if chatting else text
+
+    # Whatever can be refused is refused before the weights load.
+    first = prompter.reader(
+        [0] if prompt is None else with_history(sys.stdin.read() if prompt == "-" else prompt), **settings
+    )
+    model = Model(blueprint, prompter)
+    if prompt is not None:
+        _answer(model, first.request.tokens, settings)
+        return
+
+    for line in _lines():
+        if line.strip() == "/clear":
+            del history[system is not None :]
+            continue
+        try:
+            reply = _answer(model, with_history(line), settings)
+            history += [{"role": "user", "content": line}, {"role": "assistant", "content": reply.text}]
+        except KeyboardInterrupt:
+            print()
+        except CastironError as error:
+            if not sys.stdin.isatty():
+                raise
+            print(f"Error: {error} To forget the chat so far, type /clear.", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    """The user's turns, until the input ends."""
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  Gives `input` its line editing.
+        print("Ctrl-D leaves, Ctrl-C stops an answer, and /clear forgets the chat.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            if (line := input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")).strip():
+                yield line
+
+
+def _answer(model: Model, prompt: Prompt, settings: dict[str, Any]) -> Completion:
+    marks = [time.perf_counter()]
+    with _prompt_progress(lambda: marks.append(time.perf_counter())) as progress:
+        pieces = model.stream(prompt, on_progress=progress, **settings)
+        try:
+            while True:
+                print(next(pieces), end="", flush=True)
+        except StopIteration as end:
+            completion: Completion = end.value
+        finally:
+            pieces.close()
+    print(flush=True)
+
+    count = len(completion.tokens)
+    notes = [f"{completion.prompt_tokens:,} prompt tokens in {marks[-1] - marks[0]:.2f} s", f"{count:,} new"]
+    if count > 1:
+        notes[-1] += f" at {(count - 1) / (time.perf_counter() - marks[-1]):,.1f} tokens/s"
+    if completion.finish_reason == "length" and completion.prompt_tokens + count == model.context:
+        notes.append("the context is full")
+    print(f"[{'; '.join(notes)}; {model.device}]", file=sys.stderr)
+    return completion
+
+
+@contextlib.contextmanager
+def _prompt_progress(on_done: Callable[[], None]) -> Iterator[Progress]:
+    """Shows a bar if the prompt takes more than one step."""
+    with contextlib.ExitStack() as shown:
+        bars = []
+
+        def report(done: int, total: int) -> None:
+            if done == total:
+                shown.close()
+                on_done()
+            elif sys.stderr.isatty():
+                from rich import console, progress
+
+                if not bars:
+                    bar = progress.Progress(console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+                    bars.append((shown.enter_context(bar), bar.add_task("Reading the prompt", total=total)))
+                bars[0][0].update(bars[0][1], completed=done)
+
+        yield report

@@ -1,0 +1,36 @@
+"""The forms in which weights are stored. A block format is one file, listed here."""
+
+import numpy as np
+
+from castiron.formats import q8_0
+from castiron.formats.base import BlockFormat
+from castiron.formats.bf16 import round_to_bf16
+from castiron.ir.dtypes import BF16, F16, F32, I32, Array, DType
+from castiron.ir.formula import NUMPY, trace
+
+BLOCK_FORMATS: dict[DType, BlockFormat] = {each.dtype: each for each in [q8_0.FORMAT]}
+WEIGHT_DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in [F32, BF16, F16, *BLOCK_FORMATS]}
+_STORED_AS = {dtype.item: dtype for dtype in [I32, *WEIGHT_DTYPES.values()]}
+
+
+def dtype_of(stored: Array) -> DType:
+    return _STORED_AS[stored.dtype]
+
+
+def decode(stored: Array) -> Array:
+    """Floats of any format as f32; integers as they are."""
+    dtype = dtype_of(stored)
+    if dtype in BLOCK_FORMATS:
+        return BLOCK_FORMATS[dtype].dequantize(stored)
+    if dtype == BF16:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32) if dtype == F16 else stored
+
+
+def encode(values: Array, dtype: DType) -> Array:
+    """What `decode` gave, as `dtype` stores it."""
+    if dtype in BLOCK_FORMATS:
+        return BLOCK_FORMATS[dtype].quantize(values)
+    if dtype == BF16:
+        (values,) = trace(round_to_bf16, 1).evaluate(NUMPY, values)
+    return values.astype(dtype.item, copy=False)

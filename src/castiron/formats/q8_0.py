@@ -1,0 +1,33 @@
+"""Q8_0, as GGUF stores it: 32 signed bytes and one f16 scale, 8.5 bits a value."""
+
+from functools import reduce
+
+import numpy as np
+
+from castiron.formats.base import BlockFormat, join_bytes
+from castiron.ir.dtypes import DType
+from castiron.ir.formula import Expr, maximum, to_float, to_word, where
+
+
+def scale_and_inverse(peak: Expr) -> tuple[Expr, Expr]:
+    """For a block whose largest magnitude is `peak`. A scale too small to invert gives zero codes."""
+    scale = peak / 127.0
+    return scale, where(scale > 1e-37, 1.0 / scale, 0.0)
+
+
+def _round_half_away(x: Expr) -> Expr:
+    whole = to_word(x)
+    return whole + to_word(2.0 * (x - to_float(whole)))
+
+
+def _encode(*values: Expr) -> list[Expr]:
+    scale, inverse = scale_and_inverse(reduce(maximum, map(abs, values)))
+    return [scale, *join_bytes([_round_half_away(value * inverse) for value in values])]
+
+
+def _unpack(scale: Expr, *words: Expr) -> list[Expr]:
+    return [scale, *words]
+
+
+_BLOCK = np.dtype([("scale", "<f2"), *((f"codes{i}", "<u4") for i in range(8))])
+FORMAT = BlockFormat(DType("q8_0", _BLOCK, block=32), _encode, _unpack)

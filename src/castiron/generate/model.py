@@ -1,0 +1,135 @@
+"""What `castiron.load` returns."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from castiron.checkpoints import locate
+from castiron.errors import CastironError
+from castiron.generate.completion import Completion, Reader
+from castiron.generate.engine import Engine
+from castiron.generate.prompts import Prompt, Prompter
+from castiron.generate.scheduler import Request
+from castiron.ir.dtypes import Array
+from castiron.runtime.blueprint import Blueprint, LoadOptions
+from castiron.text import Tokenizer
+
+Progress = Callable[[int, int], None]  # Gets how many of the prompt's tokens are done, and their number.
+
+
+class Model:
+    """A model in memory, ready to run. Threads may share it; their requests then share its steps."""
+
+    def __init__(self, blueprint: Blueprint, prompter: Prompter) -> None:
+        self._prompter, self.program = prompter, blueprint.build()
+        self.config, self.context, self.tokenizer = blueprint.config, prompter.context, prompter.tokenizer
+        self.plan, self.device = self.program.compiled.plan, blueprint.compiled.backend.description
+        self._max_batch = blueprint.options.max_batch
+        known_ids = self.tokenizer.size if self.tokenizer else self.config.vocab
+        self._engine = Engine(self.program, known_ids, blueprint.options.prefix_cache)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+        speculate: bool | None = None,
+        **sampling: float | None,
+    ) -> Completion:
+        """Continue a string as it is, a list of ids, or a list of chat messages.
+
+        `sampling` takes top_k, top_p, min_p, repetition_penalty, presence_penalty and frequency_penalty. Settings
+        left at None come from the model's generation config; the seed is then fresh, and the length open.
+        """
+        return self.generate_batch([prompt], max_tokens, temperature, seed, stop, ignore_eos, speculate, **sampling)[0]
+
+    def generate_batch(self, prompts: Iterable[Prompt], *settings: Any, **named: Any) -> list[Completion]:
+        """What `generate` gives for each prompt with these settings, computed together."""
+        if isinstance(prompts, str):
+            raise CastironError("generate_batch takes a list of prompts. For one string, use generate.")
+        readers = [self._prompter.reader(prompt, *settings, **named) for prompt in prompts]
+        for _ in self._follow(readers):
+            pass
+        return [reader.completion for reader in readers if reader.completion]
+
+    def stream(
+        self, prompt: Prompt, *settings: Any, on_progress: Progress | None = None, **named: Any
+    ) -> Generator[str, None, Completion]:
+        """Pieces of the text that `generate` gives. The generator's return value is the completion."""
+        reader = self._prompter.reader(prompt, *settings, **named)
+
+        def pieces() -> Generator[str, None, Completion]:
+            reporting = on_progress
+            for piece in self._follow([reader]):
+                if reporting:
+                    done = min(reader.request.computed, reader.prompt_tokens)
+                    reporting(done, reader.prompt_tokens)
+                    reporting = reporting if done < reader.prompt_tokens else None
+                if piece:
+                    yield piece
+            assert reader.completion
+            return reader.completion
+
+        return pieces()
+
+    def logits(self, ids: Sequence[int] | Array) -> Array:
+        """float32 [len(ids), vocab]: the scores of the token after each position."""
+        tokens = self._prompter.check(ids)
+        result = np.empty((len(tokens), self.config.vocab), np.float32)
+
+        def keep(first: int, rows: Array) -> None:
+            result[first : first + len(rows)] = rows
+
+        for _ in self._follow([Reader(Request(tokens, len(tokens), on_logits=keep), None, ())]):
+            pass
+        return result
+
+    def _follow(self, readers: list[Reader]) -> Generator[str, None, None]:
+        """Run requests to their ends, and yield each one's new text after every step."""
+        queued, active = iter(readers), list[Reader]()
+        try:
+            while True:
+                for reader in islice(queued, self._max_batch - len(active)):
+                    active.append(reader)
+                    self._engine.submit(reader.request)
+                if not active:
+                    return
+                self._engine.step_unless(lambda: any(reader.has_news() for reader in active))
+                for reader in active:
+                    yield reader.read() if reader.has_news() else ""
+                active[:] = [reader for reader in active if not reader.completion]
+        finally:
+            for reader in active:
+                reader.cancel()
+
+
+def load(
+    source: str | os.PathLike[str],
+    device: str = "auto",
+    weights: str | None = None,
+    context: int | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> Model:
+    """Compile a model, given by its Hugging Face id or its folder, and load its weights.
+
+    device: "auto", "cpu", or "reference" for the slow NumPy back end.
+    weights: None keeps what is stored; "f32", "bf16", "f16" or "q8_0" converts while loading.
+    context: the most tokens in one sequence. None is the model's limit, up to 8,192.
+    threads: None is one for each physical core that the process may use.
+    options: cache_tokens, max_batch, chunk_tokens, prefix_cache, random_weights and guard; see docs/python.md.
+    """
+    blueprint = Blueprint.read(
+        source, LoadOptions(device=device, weights=weights, context=context, threads=threads, **options)
+    )
+    return Model(blueprint, Prompter(blueprint))
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+    return Tokenizer(locate(source, weights=False))

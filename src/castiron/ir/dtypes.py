@@ -1,0 +1,29 @@
+"""Element types. A block format is a type whose items hold several values each."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    item: np.dtype[Any] = field(compare=False)
+    block: int = field(default=1, compare=False)  # Values in an item, along the last axis.
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def nbytes(self, values: int) -> int:
+        return values // self.block * self.item.itemsize
+
+
+F32 = DType("f32", np.dtype(np.float32))
+F16 = DType("f16", np.dtype(np.float16))
+BF16 = DType("bf16", np.dtype(np.uint16))  # NumPy lacks it, so arrays hold its bits.
+I32 = DType("i32", np.dtype(np.int32))
+U8 = DType("u8", np.dtype(np.uint8))

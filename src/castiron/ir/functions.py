@@ -1,0 +1,56 @@
+"""The element-wise functions that models are built from."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from castiron.ir.formula import Expr, erf, exp, maximum, to_float, to_word, where
+
+Activation = Callable[[Expr], Expr]
+
+
+def add(a: Expr, b: Expr) -> Expr:
+    return a + b
+
+
+def multiply(a: Expr, b: Expr) -> Expr:
+    return a * b
+
+
+def relu(x: Expr) -> Expr:
+    return maximum(0.0, x)
+
+
+def silu(x: Expr) -> Expr:
+    return x / (1.0 + exp(-x))
+
+
+def gelu(x: Expr) -> Expr:
+    return 0.5 * x * (1.0 + erf(x * math.sqrt(0.5)))
+
+
+def gelu_tanh(x: Expr) -> Expr:
+    """x (1 + tanh(u)) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3), which is x sigmoid(2 u)."""
+    slope = -2 * math.sqrt(2 / math.pi)
+    return x / (1.0 + exp(x * (slope + slope * 0.044715 * (x * x))))
+
+
+@functools.cache
+def gated(activation: Activation) -> Callable[[Expr, Expr], Expr]:
+    def gate(gate: Expr, up: Expr) -> Expr:
+        return activation(gate) * up
+
+    gate.__name__ = f"{activation.__name__}_gate"
+    return gate
+
+
+def rotate(first: Expr, second: Expr, cos: Expr, sin: Expr) -> tuple[Expr, Expr]:
+    """RoPE on one pair of a head's values."""
+    return first * cos - second * sin, second * cos + first * sin
+
+
+def penalize(logit: Expr, history: Expr, repetition: Expr, presence: Expr, frequency: Expr) -> Expr:
+    """`history` is the number of times that the token was generated, plus a half if the prompt holds it."""
+    seen = where(logit < 0.0, logit * repetition, logit / repetition)
+    count = to_float(to_word(history))
+    return where(history > 0.0, seen, logit) - where(count > 0.0, presence + frequency * count, 0.0)

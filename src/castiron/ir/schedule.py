@@ -1,0 +1,33 @@
+"""A graph cut into kernels."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from castiron.ir.graph import Graph, Node
+
+
+class Kernel(NamedTuple):
+    """Nodes that run as one. Only what it reads and writes needs memory."""
+
+    nodes: tuple[Node, ...]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    scratch: tuple[str, ...] = ()  # Added by the back end.
+
+    @property
+    def name(self) -> str:
+        return (self.writes or self.absorbed)[-1]
+
+    @property
+    def absorbed(self) -> list[str]:
+        return [name for node in self.nodes for name in node.outputs if name not in self.writes]
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return self.reads + self.writes + self.scratch
+
+
+@dataclass
+class Schedule:
+    graph: Graph
+    kernels: list[Kernel]

@@ -1,0 +1,49 @@
+"""What the shared blocks need to know of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from castiron.errors import CastironError
+from castiron.ir import functions
+from castiron.models.rope import Rotation
+
+MAX_LAYERS, MAX_HEADS, MAX_HEAD_DIM, MAX_VOCAB, MAX_POSITIONS = 1024, 256, 512, 2**22, 2**24
+
+ACTIVATIONS: dict[str, functions.Activation] = {
+    "gelu": functions.gelu,
+    "gelu_new": functions.gelu_tanh,
+    "gelu_fast": functions.gelu_tanh,
+    "gelu_pytorch_tanh": functions.gelu_tanh,
+    "relu": functions.relu,
+    "silu": functions.silu,
+    "swish": functions.silu,
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab: int
+    embed: int
+    hidden: int  # The MLP's inner width.
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_context: int
+    norm_epsilon: float
+    activation: functions.Activation
+    attention_scale: Callable[[int], float]  # Of the layer's index.
+    tied_head: bool
+    rotation: Rotation | None = None  # Without RoPE, positions are learned.
+    layer_norm: bool = False  # Instead of RMSNorm.
+    gated_mlp: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise CastironError(f"config.json has {self.heads} heads, which {self.kv_heads} key heads cannot share.")
+        if not 0 < self.head_dim <= MAX_HEAD_DIM or (self.rotation and self.head_dim % 2):
+            raise CastironError(
+                f"config.json gives heads of size {self.head_dim}: it must be 1 to {MAX_HEAD_DIM}, and even for RoPE."
+            )

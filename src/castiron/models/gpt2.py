@@ -1,0 +1,55 @@
+"""GPT-2: LayerNorm, biases everywhere and learned positions. Its checkpoints store matrices transposed."""
+
+from castiron.models.config import ACTIVATIONS, MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB, Config
+from castiron.models.family import Family, Source
+from castiron.models.options import Options
+
+
+def read_config(options: Options) -> Config:
+    options.forbid("add_cross_attention", False)
+    embed, heads = options.size("n_embd"), options.size("n_head", limit=MAX_HEADS)
+    if embed % heads:
+        options.refuse("n_head", f"it must divide n_embd, which is {embed}")
+    scale = (embed // heads) ** -0.5 if options.flag("scale_attn_weights", True) else 1.0
+    by_layer = options.flag("scale_attn_by_inverse_layer_idx", False)
+    return Config(
+        vocab=options.size("vocab_size", limit=MAX_VOCAB),
+        embed=embed,
+        hidden=options.size("n_inner", 4 * embed),
+        layers=options.size("n_layer", limit=MAX_LAYERS),
+        heads=heads,
+        kv_heads=heads,
+        head_dim=embed // heads,
+        max_context=options.size("n_positions", 1024, MAX_POSITIONS),
+        norm_epsilon=options.positive("layer_norm_epsilon", 1e-5),
+        activation=options.choice("activation_function", ACTIVATIONS, "gelu_new"),
+        attention_scale=lambda layer: scale / (layer + 1) if by_layer else scale,
+        tied_head=options.flag("tie_word_embeddings", True),
+        layer_norm=True,
+        attention_bias=True,
+        mlp_bias=True,
+    )
+
+
+FAMILY = Family(
+    read_config,
+    prefix="transformer.",
+    sources={
+        "token_embedding": Source("wte.weight"),
+        "position_embedding": Source("wpe.weight"),
+        **{f"ln{i}_gamma": Source(f"h.{{}}.ln_{i}.weight") for i in (1, 2)},
+        **{f"ln{i}_beta": Source(f"h.{{}}.ln_{i}.bias") for i in (1, 2)},
+        **{f"w{x}": Source("h.{}.attn.c_attn.weight", transposed=True, part=i, parts=3) for i, x in enumerate("qkv")},
+        **{f"b{x}": Source("h.{}.attn.c_attn.bias", part=i, parts=3) for i, x in enumerate("qkv")},
+        "wo": Source("h.{}.attn.c_proj.weight", transposed=True),
+        "bo": Source("h.{}.attn.c_proj.bias"),
+        "mlp_up_w": Source("h.{}.mlp.c_fc.weight", transposed=True),
+        "mlp_up_b": Source("h.{}.mlp.c_fc.bias"),
+        "mlp_down_w": Source("h.{}.mlp.c_proj.weight", transposed=True),
+        "mlp_down_b": Source("h.{}.mlp.c_proj.bias"),
+        "final_gamma": Source("ln_f.weight"),
+        "final_beta": Source("ln_f.bias"),
+        "lm_head": Source("lm_head.weight"),
+    },
+    leftovers=r".*\.attn\.(masked_)?bias",
+)

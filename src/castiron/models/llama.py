@@ -1,0 +1,48 @@
+"""Llama and its kin, such as SmolLM2: RMSNorm, RoPE, grouped key heads and a gated MLP."""
+
+from castiron.models.config import ACTIVATIONS, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB, Config
+from castiron.models.family import Family, Source
+from castiron.models.options import Options
+from castiron.models.rope import read_rotation
+
+
+def read_config(options: Options) -> Config:
+    embed, heads = options.size("hidden_size"), options.size("num_attention_heads", limit=MAX_HEADS)
+    head_dim = options.size("head_dim", embed // heads, MAX_HEAD_DIM)
+    max_context = options.size("max_position_embeddings", 2048, MAX_POSITIONS)
+    return Config(
+        vocab=options.size("vocab_size", limit=MAX_VOCAB),
+        embed=embed,
+        hidden=options.size("intermediate_size"),
+        layers=options.size("num_hidden_layers", limit=MAX_LAYERS),
+        heads=heads,
+        kv_heads=options.size("num_key_value_heads", heads),
+        head_dim=head_dim,
+        max_context=max_context,
+        norm_epsilon=options.positive("rms_norm_eps", 1e-6),
+        activation=options.choice("hidden_act", ACTIVATIONS, "silu"),
+        attention_scale=lambda layer: head_dim**-0.5,
+        tied_head=options.flag("tie_word_embeddings", False),
+        rotation=read_rotation(options, head_dim, max_context),
+        gated_mlp=True,
+        attention_bias=options.flag("attention_bias", False),
+        mlp_bias=options.flag("mlp_bias", False),
+    )
+
+
+FAMILY = Family(
+    read_config,
+    prefix="model.",
+    sources={
+        "token_embedding": Source("embed_tokens.weight"),
+        "ln1_gamma": Source("layers.{}.input_layernorm.weight"),
+        **{f"w{x}": Source(f"layers.{{}}.self_attn.{x}_proj.weight") for x in "qkvo"},
+        **{f"b{x}": Source(f"layers.{{}}.self_attn.{x}_proj.bias") for x in "qkvo"},
+        "ln2_gamma": Source("layers.{}.post_attention_layernorm.weight"),
+        **{f"mlp_{x}_w": Source(f"layers.{{}}.mlp.{x}_proj.weight") for x in ("gate", "up", "down")},
+        **{f"mlp_{x}_b": Source(f"layers.{{}}.mlp.{x}_proj.bias") for x in ("gate", "up", "down")},
+        "final_gamma": Source("norm.weight"),
+        "lm_head": Source("lm_head.weight"),
+    },
+    leftovers=r".*rotary_emb\.inv_freq",
+)

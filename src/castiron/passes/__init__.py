@@ -1,0 +1,1 @@
+"""Graph to graph, then graph to kernels, then kernels to a memory plan."""

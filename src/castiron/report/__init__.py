@@ -1,0 +1,1 @@
+"""Plans and timings, for people and for programs."""
