@@ -1,0 +1,88 @@
+"""Times rivals in turns, so that a machine whose speed drifts treats them alike."""
+
+import multiprocessing
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+Timer = Callable[[], float]  # Does the work once and returns its seconds. It uses no CPU between calls.
+Setup = AbstractContextManager[Timer]
+
+
+def alternate(sides: Mapping[str, Sequence[Setup]], rounds: int) -> dict[str, list[float]]:
+    """Each side's seconds in each round. A side with several setups is judged by the one with the best median."""
+    with ExitStack() as stack:
+        timers = [(name, stack.enter_context(setup)) for name, setups in sides.items() for setup in setups]
+        for _, timer in timers:
+            timer()  # Warm up.
+        turns = [(name, timer, list[float]()) for name, timer in timers]
+        for index in range(rounds):
+            for _, timer, seconds in turns[:: -1 if index % 2 else 1]:  # Back and forth, to cancel a steady drift.
+                seconds.append(timer())
+    best: dict[str, list[float]] = {}
+    for name, _, seconds in turns:
+        best[name] = min(best.get(name, seconds), seconds, key=statistics.median)
+    return best
+
+
+@contextmanager
+def isolated(make_timer: Callable[..., Timer], *arguments: Any, repeats: int = 1) -> Iterator[Timer]:
+    """`make_timer(*arguments)` in a process of its own. Each call gives the median of `repeats`.
+
+    The process is suspended between calls, so its thread pool cannot spin on a rival's cores.
+    """
+    context = multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    worker = context.Process(target=_serve, args=(far, make_timer, arguments))
+    worker.start()
+    far.close()
+    process = psutil.Process(worker.pid)
+
+    def answer() -> Any:
+        try:
+            value = near.recv()
+        except EOFError:
+            raise RuntimeError(f"The process for {make_timer.__module__} ended early; see its error above.") from None
+        process.suspend()
+        return value
+
+    def timer() -> float:
+        process.resume()
+        near.send(repeats)
+        return answer()
+
+    try:
+        answer()
+        yield timer
+    finally:
+        worker.kill()
+        worker.join()
+
+
+def _serve(pipe: Connection, make_timer: Callable[..., Timer], arguments: Sequence[Any]) -> None:
+    timer = make_timer(*arguments)
+    pipe.send("ready")
+    while repeats := pipe.recv():
+        pipe.send(statistics.median(timer() for _ in range(repeats)))
+
+
+def time_first_byte(command: Sequence[str], environment: Mapping[str, str] | None = None) -> float:
+    """Seconds from starting a process to its first output. Returns only once the process has ended."""
+    with tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment) as process:
+            assert process.stdout
+            first = process.stdout.read(1)
+            seconds = time.perf_counter() - start
+            process.stdout.read()
+        if process.returncode or not first:
+            errors.seek(0)
+            raise RuntimeError(f"{command[0]} failed or printed nothing:\n{errors.read()}")
+    return seconds
