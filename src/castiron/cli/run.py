@@ -1,6 +1,7 @@
 """`castiron run`"""
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -120,18 +121,19 @@ def _answer(model: Model, prompt: Prompt, settings: dict[str, Any]) -> Completio
 def _prompt_progress(on_done: Callable[[], None]) -> Iterator[Progress]:
     """Shows a bar if the prompt takes more than one step."""
     with contextlib.ExitStack() as shown:
-        bars = []
+
+        @functools.cache
+        def show_bar(total: int) -> Callable[..., None]:
+            from rich import console, progress
+
+            bar = progress.Progress(console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+            return functools.partial(bar.update, shown.enter_context(bar).add_task("Reading the prompt", total=total))
 
         def report(done: int, total: int) -> None:
             if done == total:
                 shown.close()
                 on_done()
             elif sys.stderr.isatty():
-                from rich import console, progress
-
-                if not bars:
-                    bar = progress.Progress(console=console.Console(stderr=True), transient=True, redirect_stdout=False)
-                    bars.append((shown.enter_context(bar), bar.add_task("Reading the prompt", total=total)))
-                bars[0][0].update(bars[0][1], completed=done)
+                show_bar(total)(completed=done)
 
         yield report

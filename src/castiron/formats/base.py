@@ -55,7 +55,7 @@ class BlockFormat:
         """[..., n] floats to [..., n / block] blocks."""
         columns = values.astype(np.float32).reshape(*values.shape[:-1], -1, self.dtype.block)
         blocks = np.empty(columns.shape[:-1], self.dtype.item)
-        with np.errstate(divide="ignore", over="ignore"):
+        with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
             fields = self.encoder.evaluate(NUMPY, *np.moveaxis(columns, -1, 0))
         for name, field in zip(blocks.dtype.names or (), fields, strict=True):
             blocks[name] = field

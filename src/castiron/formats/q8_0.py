@@ -6,12 +6,17 @@ import numpy as np
 
 from castiron.formats.base import BlockFormat, join_bytes
 from castiron.ir.dtypes import DType
-from castiron.ir.formula import Expr, maximum, to_float, to_word, where
+from castiron.ir.formula import Expr, bits_of, from_bits, maximum, to_float, to_word, where
+
+
+def magnitude(x: Expr) -> Expr:
+    """As a word. Words order as the floats do, except that NaN is the largest and so spreads to the scale."""
+    return bits_of(x) & 0x7FFFFFFF
 
 
 def scale_and_inverse(peak: Expr) -> tuple[Expr, Expr]:
-    """For a block whose largest magnitude is `peak`. A scale too small to invert gives zero codes."""
-    scale = peak / 127.0
+    """For a block whose largest `magnitude` is `peak`. A scale too small to invert gives zero codes."""
+    scale = from_bits(peak) / 127.0
     return scale, where(scale > 1e-37, 1.0 / scale, 0.0)
 
 
@@ -21,7 +26,7 @@ def _round_half_away(x: Expr) -> Expr:
 
 
 def _encode(*values: Expr) -> list[Expr]:
-    scale, inverse = scale_and_inverse(reduce(maximum, map(abs, values)))
+    scale, inverse = scale_and_inverse(reduce(maximum, map(magnitude, values)))
     return [scale, *join_bytes([_round_half_away(value * inverse) for value in values])]
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import fields
 from itertools import islice
 from typing import Any
 
@@ -125,6 +126,8 @@ def load(
     threads: None is one for each physical core that the process may use.
     options: cache_tokens, max_batch, chunk_tokens, prefix_cache, random_weights and guard; see docs/python.md.
     """
+    if unknown := options.keys() - {field.name for field in fields(LoadOptions)}:
+        raise CastironError(f"load has no option {min(unknown)!r}. Check its spelling.")
     blueprint = Blueprint.read(
         source, LoadOptions(device=device, weights=weights, context=context, threads=threads, **options)
     )

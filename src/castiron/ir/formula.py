@@ -93,7 +93,7 @@ def _function(name: str) -> Callable[..., Expr]:
 exp, erf, maximum, where = map(_function, ("exp", "erf", "maximum", "where"))
 to_word = _function("to_word")  # Truncates a float to a signed integer.
 to_float = _function("to_float")  # Of a word taken as signed.
-bits_of = _function("bits_of")  # A float as a word.
+bits_of, from_bits = _function("bits_of"), _function("from_bits")  # A float as a word, and back.
 high_product = _function("high_product")  # The upper half of two words' unsigned product.
 
 
@@ -121,5 +121,6 @@ NUMPY: Operations = {
     "to_word": lambda x: x.astype(np.int32).view(np.uint32),
     "to_float": lambda word: word.view(np.int32).astype(np.float32),
     "bits_of": lambda x: x.view(np.uint32),
+    "from_bits": lambda word: word.view(np.float32),
     "high_product": lambda a, b: (np.uint64(a) * np.uint64(b) >> 32).astype(np.uint32),
 }

@@ -16,7 +16,7 @@ class Kernel(NamedTuple):
 
     @property
     def name(self) -> str:
-        return (self.writes or self.absorbed)[-1]
+        return (self.writes or self.absorbed)[0]
 
     @property
     def absorbed(self) -> list[str]:

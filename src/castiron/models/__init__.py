@@ -10,7 +10,7 @@ __all__ = ["FAMILIES", "Config", "Family", "Options", "identify"]
 FAMILIES = {"gpt2": gpt2.FAMILY, "llama": llama.FAMILY}
 
 # Options of other families and of quantisers, with the values at which they do nothing.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "quantization_config": None,
     "auto_map": None,  # The repository's own code defines the model, and we never run it.
     "is_causal": True,

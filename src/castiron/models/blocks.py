@@ -60,6 +60,7 @@ def embed(net: Tracer) -> BufferSpec:
 
 def predict(net: Tracer, x: BufferSpec) -> None:
     x = net.apply("final_input", Gather(), x, net["output_rows"])
-    logits = net.apply("logits", Matmul(), norm(net, "final", x), net["lm_head"], role=Role.OUTPUT)
+    # Rounding the head's input to 8 bits would cost as much accuracy as rounding every weight in the model.
+    logits = net.apply("logits", Matmul(precise=True), norm(net, "final", x), net["lm_head"], role=Role.OUTPUT)
     inputs = ("output_rows", "positions", "seats", "settings", "seeds", "history", "allowed")
     net.apply("next_tokens next_logprobs", Sample(), logits, *(net[name] for name in inputs), role=Role.OUTPUT)

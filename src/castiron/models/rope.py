@@ -20,7 +20,8 @@ class Rotation:
         angles = np.arange(positions.start, positions.stop, dtype=np.float32)[:, None] * self.frequencies.astype(
             np.float32
         )
-        return np.concatenate([np.cos(angles), np.sin(angles)], 1) * np.float32(self.gain)
+        turns: Array = np.concatenate([np.cos(angles), np.sin(angles)], 1) * np.float32(self.gain)
+        return turns
 
 
 def _linear(frequencies: Array, scaling: Options) -> Rotation:
@@ -88,4 +89,5 @@ def read_rotation(options: Options, head_dim: int, max_context: int) -> Rotation
         scaling.refuse("rope_theta", "it must be above 1")
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    return scaling.choice("rope_type" if "rope_type" in scaling else "type", _SCALINGS, "default")(frequencies, scaling)
+    key = "type" if "type" in scaling and "rope_type" not in scaling else "rope_type"
+    return scaling.choice(key, _SCALINGS, None if "factor" in scaling else "default")(frequencies, scaling)

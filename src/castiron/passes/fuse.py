@@ -51,8 +51,9 @@ def _group(graph: Graph) -> tuple[list[_Group], dict[str, _Group]]:
         earliest = max((home[name].order for name in node.inputs if name in home), default=-1)
         if node.op.updates is not None:
             earliest = max(earliest, last_read.get(node.inputs[node.op.updates], -1))
-        # One kernel's products read their input in one packed form, which the weights' type decides.
-        kin = (node.inputs[0], graph.buffers[node.inputs[1]].dtype) if node.op.pattern is Pattern.PRODUCT else None
+        # One kernel's products read their input in one packed form, which the op and the weights' type decide.
+        is_product = node.op.pattern is Pattern.PRODUCT
+        kin = (node.op, node.inputs[0], graph.buffers[node.inputs[1]].dtype) if is_product else None
         if kin in products and products[kin].order > earliest:
             group = products[kin]
             group.cores.append(node)

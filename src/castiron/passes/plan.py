@@ -109,7 +109,8 @@ def plan(schedule: Schedule, bounds: Sizes, gap: int = 0, layer_names: Collectio
         owner, shape = graph.owner(spec.name), concrete(spec.shape, bounds)
         if (index := absorbers.get(owner)) is not None:
             return Placement(spec, shape, None, 0, index, index, schedule.kernels[index].name)
-        return Placement(spec, shape, offsets.get(owner), sizes.get(owner, 0), *uses.get(owner, (None, None)), None)
+        first, last = uses.get(owner, (None, None))
+        return Placement(spec, shape, offsets.get(owner), sizes.get(owner, 0), first, last, None)
 
     placements = {name: place(spec) for name, spec in graph.buffers.items()}
     return Plan(placements, regions, largest_live_set(blocks), [each.name for each in schedule.kernels], layer_names)

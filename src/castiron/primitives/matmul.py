@@ -11,9 +11,10 @@ from castiron.ir.graph import Pattern, Primitive, Result, require
 class Matmul(Primitive):
     """x [rows, depth] times the transpose of weight [columns, depth].
 
-    A back end may round x to the weight's precision first. Sums are f32.
+    Sums are f32. A back end may round x to the weight's precision first, but if `precise`, not below 16 bits.
     """
 
+    precise: bool = False
     pattern = Pattern.PRODUCT
 
     def infer(self, *inputs: BufferSpec) -> list[Result]:

@@ -26,7 +26,7 @@ from castiron.runtime.arena import check_fit
 from castiron.runtime.compile import Compiled, compile
 from castiron.runtime.devices import open_backend
 from castiron.runtime.program import Program
-from castiron.runtime.weights import Checkpoint, StoredWeight, load_weights, random_weights
+from castiron.runtime.weights import Checkpoint, Rows, StoredWeight, load_weights, random_weights
 
 DEFAULT_CONTEXT = 8192
 MAX_BATCH, MAX_CHUNK_TOKENS, MAX_CACHE_TOKENS = 4096, 65536, 2**30
@@ -89,7 +89,7 @@ class Blueprint:
             read_tensors(locate(self.source))
             return Blueprint.read(self.source, self.options).build()
         program = Program(self.compiled)
-        sources = random_weights(self.compiled.plan) if self.stored is None else {**self.stored}
+        sources: dict[str, Rows] = random_weights(self.compiled.plan) if self.stored is None else {**self.stored}
         if self.config.rotation:
             sources["rope_table"] = self.config.rotation.table
         load_weights(program, sources)

@@ -72,7 +72,8 @@ class Guard:
     def _poison_dead(self, index: int) -> None:
         buffers, start = self._compiled.plan.buffers, self._compiled.plan.regions["transient"].start
         filled = [name for name in self._alive(index) if buffers[name].spec.role.transient]
-        for span in sorted(self._span(name) for name in filled if buffers[name].first_use != index):
+        spans = [self._span(name) for name in filled if buffers[name].first_use != index]
+        for span in sorted(spans, key=lambda span: span.start):
             self._memory[start : span.start] = _POISON
             start = span.stop
         self._memory[start:] = _POISON

@@ -65,7 +65,8 @@ class NativeProgram:
         self._packers: dict[Routine, Job] = {}
 
         base = memory.ctypes.data
-        values: dict[str | Dim, int] = {**bounds, **{name: base + offset for name, offset in offsets.items()}}
+        values: dict[object, int] = {name: base + offset for name, offset in offsets.items()}
+        values.update(bounds.items())
         self._slots = {key: slot for slot, key in enumerate(values)}
         compiled: dict[Signature, tuple[list[int], list[Dim]]] = {}
         launches: list[tuple[int, list[int]]] = []

@@ -98,6 +98,7 @@ class PairDot(Dot):
                 total.value = self.isa.dot_bf16(total.value, pair, column)
 
 
+@dataclass(frozen=True)
 class BlockDot(Dot):
     """Integer products within a block, scaled once at its end.
 
@@ -105,39 +106,48 @@ class BlockDot(Dot):
     back the 128 that some instruction sets need added to each right code.
     """
 
-    run, left_bytes = CHUNK, CHUNK + 8
-    _SCALE, _START = 8, 9
+    terms: int = 1  # Left blocks in a step. Each holds what the rounding of the one before it lost.
+    run = CHUNK
+    _SCALE, _START, _WORDS = 8, 9, 10
+
+    @property
+    def left_bytes(self) -> int:
+        return 4 * self._WORDS * self.terms
 
     def tile_rows(self, vectors: int) -> int:
         return super().tile_rows(vectors) // 2  # Each sum has an integer twin.
 
     def prepare(self, chunk: Sequence[Value], target: Pointer) -> None:
-        peak = reduce(maximum, map(abs, chunk)).fold(maximum)
-        scale, inverse = evaluate(trace(q8_0.scale_and_inverse, 1), peak)
-        shifter = 1.5 * 2**23  # Adding this leaves the nearest integer in the lowest bits.
-        codes = [fma(values, inverse, shifter).view(I32) for values in chunk]
-        target.store(join(codes).to(I8))
-        target.cast(F32)[self._SCALE] = scale
-        if self.isa.right_bytes_unsigned:
-            # The shifters' bits fall off the top.
-            target.cast(I32)[self._START] = reduce(lambda a, b: a + b, codes).sum() * -128
+        for term in range(self.terms):
+            words = target.cast(I32) + term * self._WORDS
+            peak = reduce(maximum, (evaluate(trace(q8_0.magnitude, 1), each)[0] for each in chunk)).fold(maximum)
+            scale, inverse = evaluate(trace(q8_0.scale_and_inverse, 1), peak)
+            shifter = 1.5 * 2**23  # Adding this leaves the nearest integer in the lowest bits.
+            shifted = [fma(values, inverse, shifter) for values in chunk]
+            words.store(join(shifted).view(I32).to(I8))
+            words[self._SCALE] = scale.view(I32)
+            if self.isa.right_bytes_unsigned:  # The shifters' bits fall off the top of this product.
+                words[self._START] = join(shifted).view(I32).sum() * -128
+            chunk = [fma(shifter - codes, scale, values) for codes, values in zip(shifted, chunk, strict=True)]
 
     def step(self, tile: Tile, lefts: Sequence[Pointer], right: Pointer, masks: Masks) -> None:
-        isa, block = self.isa, BLOCK_FORMATS[self.dtype]
-        vectors, words = range(len(masks)), [left.cast(I32) for left in lefts]
-        panel = BlockPanel(isa, block, right, len(masks) * isa.lanes)
-        starts = [row[self._START] if isa.right_bytes_unsigned else I32(0) for row in words]
-        exact = [[start.splat(isa.lanes) for _ in vectors] for start in starts]
+        panel = BlockPanel(self.isa, BLOCK_FORMATS[self.dtype], right, len(masks) * self.isa.lanes)
+        for term in range(self.terms):
+            self._add_term(tile, [left.cast(I32) + term * self._WORDS for left in lefts], panel)
+
+    def _add_term(self, tile: Tile, lefts: Sequence[Pointer], panel: "BlockPanel") -> None:
+        isa, firsts = self.isa, range(0, panel.rows, self.isa.lanes)
+        starts = [words[self._START] if isa.right_bytes_unsigned else I32(0) for words in lefts]
+        exact = [[start.splat(isa.lanes) for _ in firsts] for start in starts]
         for quad in range(CHUNK // 4):
             # Each word is unpacked where it is needed, and LLVM drops the rest of the formula.
-            codes = [panel.unpack(i * isa.lanes)[1 + quad] for i in vectors]
-            codes = [each ^ SIGN_BITS if isa.right_bytes_unsigned else each for each in codes]
-            for sums, row in zip(exact, words, strict=True):
-                left = row[quad].splat(isa.lanes)
+            codes = [panel.flip(panel.unpack(first)[1 + quad]) for first in firsts]
+            for sums, words in zip(exact, lefts, strict=True):
+                left = words[quad].splat(isa.lanes)
                 sums[:] = [isa.dot_bytes(total, left, column) for total, column in zip(sums, codes, strict=True)]
-        scales = [panel.unpack(i * isa.lanes)[0] for i in vectors]
-        for totals, sums, left in zip(tile, exact, lefts, strict=True):
-            left_scale = left.cast(F32)[self._SCALE]
+        scales = [panel.unpack(first)[0] for first in firsts]
+        for totals, sums, words in zip(tile, exact, lefts, strict=True):
+            left_scale = words[self._SCALE].view(F32)
             for total, integer, scale in zip(totals, sums, scales, strict=True):
                 total.value = fma(integer.to(F32), scale * left_scale, total.value)
 
@@ -147,7 +157,7 @@ class BlockPanel:
     """One block of each of a panel's `rows` rows, field by field.
 
     Where the instruction set wants unsigned codes, words are stored with each byte's top bit flipped. For codes
-    that fill their bytes, the flips in `load` and in `BlockDot.step` then cancel while compiling.
+    that fill their bytes, the flips in `load` and in `BlockDot` then cancel while compiling.
     """
 
     isa: Isa
@@ -158,23 +168,23 @@ class BlockPanel:
     def _at(self, field: Field, row: Index) -> Pointer:
         return (self.start + field.offset * self.rows).cast(I16 if field.is_half else I32) + row
 
-    def _flip(self, words: Value) -> Value:
+    def flip(self, words: Value) -> Value:
         return words ^ SIGN_BITS if self.isa.right_bytes_unsigned else words
 
     def load(self, row: Index, lanes: int) -> list[Value]:
         stored = [(field, self._at(field, row).load(lanes)) for field in self.block.fields]
-        return [self.isa.widen_f16(value) if field.is_half else self._flip(value) for field, value in stored]
+        return [self.isa.widen_f16(value) if field.is_half else self.flip(value) for field, value in stored]
 
     def store(self, row: Index, values: Sequence[Value]) -> None:
         for field, value in zip(self.block.fields, values, strict=True):
-            self._at(field, row).store(self.isa.round_to_f16(value) if field.is_half else self._flip(value))
+            self._at(field, row).store(self.isa.round_to_f16(value) if field.is_half else self.flip(value))
 
     def unpack(self, row: int) -> list[Value]:
         return evaluate(self.block.unpacker, *self.load(row, self.isa.lanes))
 
 
-def dot_for(isa: Isa, dtype: DType, depth: int) -> Dot:
+def dot_for(isa: Isa, dtype: DType, depth: int, precise: bool = False) -> Dot:
     if dtype in BLOCK_FORMATS:
-        return BlockDot(isa, dtype)
+        return BlockDot(isa, dtype, terms=1 + precise)
     paired = dtype == dtypes.BF16 and isa.dot_bf16 and depth % 2 == 0
     return PairDot(isa, dtype) if paired else WideningDot(isa, dtype)

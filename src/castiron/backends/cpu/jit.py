@@ -10,7 +10,6 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-import castiron
 from castiron.backends.cpu import object_cache
 from castiron.backends.cpu.isa import Isa, Target
 from castiron.backends.cpu.llvm import Module
@@ -23,7 +22,7 @@ _GENERATOR_SOURCES = ("ir", "formats", "primitives", "backends/cpu")
 @functools.cache
 def _generator_digest() -> str:
     """Stands for everything that turns a signature into code, so that a cache hit needs no tracing."""
-    package = Path(castiron.__file__).parent
+    package = Path(__file__).parents[2]
     files = sorted(file for folder in _GENERATOR_SOURCES for file in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"\0".join([llvmlite.__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()
 

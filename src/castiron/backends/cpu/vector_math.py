@@ -58,6 +58,7 @@ _OPERATIONS: Operations = {
     "to_word": lambda x: x.to(I32),
     "to_float": lambda word: word.to(F32),
     "bits_of": lambda x: x.view(I32),
+    "from_bits": lambda word: word.view(F32),
     "high_product": _high_product,
 }
 

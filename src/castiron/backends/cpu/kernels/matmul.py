@@ -6,11 +6,11 @@ runs the epilogue on it. A thread's tasks follow each other through the weights,
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from castiron.backends.cpu.dots import CHUNK, Dot, dot_for
-from castiron.backends.cpu.frame import Frame
+from castiron.backends.cpu.frame import Form, Frame
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.row_program import Piece, RowProgram, head_sizes
 from castiron.backends.cpu.kernels.rows import row_tasks
@@ -58,14 +58,15 @@ def _products(kernel: Kernel) -> list[Node]:
     return [node for node in kernel.nodes if isinstance(node.op, Matmul)]
 
 
-def _left_operand(frame: Frame) -> tuple[str, int, Dot]:
-    x, weight = _products(frame.kernel)[0].inputs
-    depth = frame.forms[x].width
-    return x, depth, dot_for(frame.isa, frame.forms[weight].dtype, depth)
+def _left_operand(isa: Isa, kernel: Kernel, buffers: Specs | Mapping[str, Form]) -> tuple[str, int, Dot]:
+    op, (x, weight), _ = _products(kernel)[0]
+    assert isinstance(op, Matmul)
+    depth = fixed(buffers[x].shape[1])
+    return x, depth, dot_for(isa, buffers[weight].dtype, depth, op.precise)
 
 
 def prepare(frame: Frame) -> None:
-    (x, depth, dot), lanes = _left_operand(frame), frame.isa.lanes
+    (x, depth, dot), lanes = _left_operand(frame.isa, frame.kernel, frame.forms), frame.isa.lanes
     prologue = list(frame.kernel.nodes[: frame.kernel.nodes.index(_products(frame.kernel)[0])])
     for row in row_tasks(frame, frame.length(x), depth):
         program, target = RowProgram(frame, prologue, row), frame.row(frame.kernel.scratch[0], row)
@@ -149,7 +150,7 @@ def _fetch(start: Pointer, count: Value, step_bytes: int) -> None:
 
 
 def multiply(frame: Frame) -> None:
-    (x, depth, dot), sections = _left_operand(frame), _sections(frame)
+    (x, depth, dot), sections = _left_operand(frame.isa, frame.kernel, frame.forms), _sections(frame)
     panel_rows, tile_rows = frame.isa.panel_rows, dot.tile_rows(frame.isa.panel_vectors)
     multiply_panel = _panel_product(dot, depth)
 
@@ -185,9 +186,8 @@ def multiply(frame: Frame) -> None:
 
 
 def _scratch(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Result]:
-    x, weight = (specs[name] for name in _products(kernel)[0].inputs)
-    depth = fixed(x.shape[1])
-    return {"left": Result((x.shape[0], _left_pitch(dot_for(isa, weight.dtype, depth), depth)), U8)}
+    x, depth, dot = _left_operand(isa, kernel, specs)
+    return {"left": Result((specs[x].shape[0], _left_pitch(dot, depth)), U8)}
 
 
 def _layouts(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Panels]:

@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
     base: Index
     offset: int
-    count: int  # Of the lanes that `mask` may allow.
+    lanes: int  # The most that `mask` allows.
     mask: Value | None
 
     @property
@@ -137,5 +137,5 @@ class RowProgram:
         head_start = piece.column // head_dim * self._frame.length(name, 1) * head_dim
         target = self._frame[name] + head_start + layout.position(slot, 0, head_dim)
         stored = narrow(self._frame.isa, values, form.dtype)
-        for lane in range(piece.count):
+        for lane in range(piece.lanes):
             target[layout.position(0, piece.offset % head_dim + lane, head_dim)] = stored.lane(lane)

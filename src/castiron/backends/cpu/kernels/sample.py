@@ -39,8 +39,9 @@ _TINY = 2.0**-126
 
 def _compress(values: Value, keep: Value, target: Pointer, count: Variable) -> None:
     """Append the kept lanes to a list. The rest of a vector beyond them is overwritten with zeros."""
-    kind = values.type
-    (target + count.value).store(call(f"llvm.experimental.vector.compress.{kind.suffix}", kind, values, keep, kind(0)))
+    words = values.view(I32)  # LLVM cannot split a long vector of floats here.
+    kept = call(f"llvm.experimental.vector.compress.{words.type.suffix}", words.type, words, keep, words.type(0))
+    (target + count.value).store(kept)
     count.value += intrinsic("ctpop", keep.bits()).to(I64, signed=False)
 
 

@@ -1,0 +1,214 @@
+"""Small graphs of awkward sizes, for every primitive. Each back end must agree with the reference on all of them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from castiron import formats
+from castiron.ir import functions
+from castiron.ir.buffers import BufferSpec, Role
+from castiron.ir.dims import Dim
+from castiron.ir.dtypes import F32, I32
+from castiron.ir.formula import trace
+from castiron.ir.graph import Graph
+from castiron.primitives import PAGE_TOKENS, Attention, CacheWrite, Gather, Map, Matmul, Normalize, Rope, Sample
+from castiron.runtime.compile import compile
+from castiron.runtime.program import Program
+
+ROWS = Dim("rows")
+TOLERANCES = {"f32": 2e-6, "f16": 2e-6, "bf16": 6e-3, "q8_0": 1.2e-2}
+
+
+@dataclass
+class Case:
+    """`steps` holds the inputs of each step. Outputs have a row for each of a step's rows."""
+
+    tolerance: float = TOLERANCES["f32"]
+    graph: Graph = field(default_factory=Graph)
+    weights: dict = field(default_factory=dict)
+    steps: list = field(default_factory=list)
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def declare(self, name, role, shape, dtype=F32):
+        self.graph.declare([BufferSpec(name, role, shape, dtype)])
+        return self.graph.buffers[name]
+
+    def weight(self, shape, dtype="f32", values=None):
+        name = f"weight{len(self.weights)}"
+        self.weights[name] = self.normal(*shape) if values is None else values
+        return self.declare(name, Role.WEIGHT, shape, formats.WEIGHT_DTYPES[dtype])
+
+    def rows(self, name, width, counts, scale=1.0):
+        self.steps = self.steps or [{} for _ in counts]
+        for step, count in zip(self.steps, counts, strict=True):
+            step[name] = self.normal(count, width) * np.float32(scale)
+        return self.declare(name, Role.INPUT, (ROWS, width))
+
+    def normal(self, *shape):
+        return self.random.standard_normal(shape, np.float32)
+
+    def apply(self, op, *inputs, output=False):
+        op = op if hasattr(op, "infer") else Map(trace(op, len(inputs)))
+        names = [f"node{len(self.graph.nodes)}_{i}" for i in range(len(op.infer(*inputs)))]
+        first, *_ = self.graph.apply(op, inputs, names, role=Role.OUTPUT if output else Role.ACTIVATION)
+        return first
+
+    def run(self, backend):
+        counts = [len(next(iter(step.values()))) for step in self.steps]
+        program = Program(compile(self.graph, backend, {ROWS: max(counts)}, guard=True))
+        for name, values in self.weights.items():
+            program.executable.store(name, values, 0)
+        outputs = [name for name, spec in self.graph.buffers.items() if spec.role is Role.OUTPUT]
+        results = []
+        for step, count in zip(self.steps, counts, strict=True):
+            for name, values in step.items():
+                program[name][: len(values)] = values
+            program.run({ROWS: count})
+            results += [program[name][:count].copy() for name in outputs]
+        return results
+
+
+def activations():
+    case = Case()
+    x = case.rows("x", 37, [1, 300], scale=8)
+    for function in (functions.relu, functions.silu, functions.gelu, functions.gelu_tanh):
+        case.apply(function, x, output=True)
+    return case
+
+
+def norm(width, centered):
+    case = Case()
+    x = case.apply(functions.add, case.rows("x", width, [1, 19]), case.weight((width,)))
+    case.apply(functions.multiply, case.apply(Normalize(1e-5, centered), x), case.weight((width,)), output=True)
+    return case
+
+
+def rope(head_dim):
+    case = Case()
+    case.apply(Rope(head_dim), case.rows("x", 3 * head_dim, [5]), case.rows("turns", head_dim, [5]), output=True)
+    return case
+
+
+def gather(dtype, width, source="f32", transposed=False):
+    case = Case(tolerance=0, steps=[{"ids": np.array([0, 76, 31, 32, 76])}])
+    values = case.normal(77, width) * np.logspace(-8, 4, 77, dtype=np.float32)[:, None]  # Down to f16's subnormals.
+    stored = formats.encode(values, formats.WEIGHT_DTYPES[source])
+    table = case.weight((77, width), dtype, np.asfortranarray(stored) if transposed else stored)
+    case.apply(Gather(), table, case.declare("ids", Role.INPUT, (ROWS,), I32), output=True)
+    return case
+
+
+def matmul(dtype, depth, columns, counts=(1, 2, 5, 7, 13, 301), precise=False):
+    case = Case(1e-4 if precise else TOLERANCES[dtype])
+    case.apply(Matmul(precise), case.rows("x", depth, counts), case.weight((columns, depth), dtype), output=True)
+    return case
+
+
+def largest_codes():
+    """Byte products that saturate would show here."""
+    case = Case(1e-6)
+    x = case.rows("x", 64, [9])
+    case.steps[0]["x"] = np.sign(case.steps[0]["x"]) * 127
+    case.steps[0]["x"][:2] = [[127], [-127]]
+    weights = np.sign(case.normal(40, 64)) * 127
+    weights[:2] = [[127], [-127]]
+    case.apply(Matmul(), x, case.weight((40, 64), "q8_0", weights), output=True)
+    return case
+
+
+def gated_mlp(dtype):
+    case = Case(3 * TOLERANCES[dtype])
+    x = case.rows("x", 96, [1, 29])
+    normed = case.apply(functions.multiply, case.apply(Normalize(1e-5, False), x), case.weight((96,)))
+    gate, up = (case.apply(Matmul(), normed, case.weight((160, 96), dtype)) for _ in range(2))
+    hidden = case.apply(functions.gated(functions.silu), case.apply(functions.add, gate, case.weight((160,))), up)
+    case.apply(functions.add, x, case.apply(Matmul(), hidden, case.weight((96, 160), dtype)), output=True)
+    return case
+
+
+def attention(dtype, heads, kv_heads, head_dim):
+    """Two sequences on scattered pages: long chunks, then steps of few tokens across page and span ends."""
+    case = Case(2 * TOLERANCES[dtype])
+    chunks, lengths = [(251, 3), (4, 60), (1, 1), (1, 0), (300, 1), (2, 3), (0, 1)], [0, 0]
+    counts = [sum(chunk) for chunk in chunks]
+    q = case.rows("q", heads * head_dim, counts)
+    k, v = (case.rows(name, kv_heads * head_dim, counts) for name in "kv")
+    table = case.random.permutation(20).reshape(2, 10)
+    for step, chunk in zip(case.steps, chunks, strict=True):
+        step["positions"] = np.concatenate([np.arange(n) + start for n, start in zip(chunk, lengths, strict=True)])
+        step["seats"], step["page_table"] = np.repeat([0, 1], chunk), table
+        lengths = np.add(lengths, chunk)
+    places = [case.declare(name, Role.INPUT, (ROWS,), I32) for name in ("positions", "seats")]
+    places.append(case.declare("page_table", Role.INPUT, table.shape, I32))
+    shape, stored_as = (kv_heads, 20 * PAGE_TOKENS, head_dim), formats.WEIGHT_DTYPES[dtype]
+    keys, values = (
+        case.apply(CacheWrite(), x, case.declare(f"{x.name}_cache", Role.STATE, shape, stored_as), *places)
+        for x in (k, v)
+    )
+    mixed = case.apply(Attention(head_dim**-0.5, 10 * PAGE_TOKENS), q, keys, values, *places)
+    case.graph.buffers[mixed.name] = mixed._replace(role=Role.OUTPUT)
+    return case
+
+
+def sample(vocab):
+    settings = np.array(
+        [
+            (0, 0, 1, 0, 1, 0, 0),
+            (0, 0, 1, 0, 1.5, 2, 0.5),
+            (1, 0, 1, 0, 1, 0, 0),
+            (0.7, 5, 1, 0, 1, 0, 0),
+            (1.3, 0, 0.8, 0, 1, 0, 0),
+            (1, 0, 1, 0.2, 1, 0, 0),
+            (2, 20, 0.6, 0.01, 1.2, 0.3, 0.1),
+            (1, 1, 1, 0, 1, 0, 0),
+            (1, 0, 0, 0, 1, 0, 0),
+            (1e-20, 10**6, 1, 0, 1, 0, 0),
+        ]
+    )
+    case, seats, rows = Case(), len(settings), 200
+    logits = case.rows("logits", vocab, [rows], scale=2)
+    case.steps[0]["logits"][::3] = case.steps[0]["logits"][::3].round()  # Ties.
+    integers = case.random.integers
+    given = {
+        "output_rows": case.random.permutation(rows),
+        "positions": integers(10_000, size=rows),
+        "seats": np.arange(rows) % seats,
+        "settings": settings,
+        "seeds": integers(-(2**31), 2**31, (seats, 2)),
+        "history": integers(6, size=(seats, vocab)) * integers(2, size=(seats, vocab)) / 2,
+        "allowed": integers(-(2**31), 2**31, (seats, (vocab + 31) // 32)),
+    }
+    case.steps[0] |= given
+    inputs = [
+        case.declare(name, Role.INPUT, (ROWS,) if x.ndim == 1 else x.shape, F32 if x.dtype == float else I32)
+        for name, x in given.items()
+    ]
+    case.apply(Sample(), logits, *inputs, output=True)
+    return case
+
+
+CASES = [
+    (activations,),
+    (norm, 100, False),
+    (norm, 7, True),
+    (rope, 6),
+    (rope, 80),
+    *((gather, dtype, 96) for dtype in TOLERANCES),
+    (gather, "bf16", 45, "f16", True),
+    (gather, "bf16", 46, "bf16", True),
+    (gather, "q8_0", 64, "bf16", True),
+    *((matmul, dtype, 96, 77) for dtype in TOLERANCES),
+    (matmul, "f32", 1, 1),
+    (matmul, "bf16", 45, 33),
+    (matmul, "bf16", 3602, 40, (1, 130)),
+    (matmul, "q8_0", 6432, 40, (1, 130)),
+    (matmul, "q8_0", 96, 77, (1, 8), True),
+    (largest_codes,),
+    *((gated_mlp, dtype) for dtype in ("f32", "bf16", "q8_0")),
+    (attention, "f32", 6, 2, 24),
+    (attention, "bf16", 7, 1, 64),
+    (attention, "bf16", 2, 2, 80),
+    (attention, "bf16", 3, 3, 9),
+    (sample, 45),
+    (sample, 1024),
+]

@@ -1,0 +1,31 @@
+import json
+import os
+import shutil
+
+import pytest
+from models import save_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Every run compiles its kernels anew, and leaves the user's cache alone."""
+    os.environ["CASTIRON_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama's folder, with no tokenizer."""
+    return save_tiny(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture
+def edited(llama, tmp_path):
+    """Copies the tiny Llama, with changes to its config."""
+
+    def edit(**changes):
+        folder = shutil.copytree(llama, tmp_path / "model", dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        return folder
+
+    return edit

@@ -1,0 +1,53 @@
+"""The models that tests use, and transformers as their judge."""
+
+import numpy as np
+import torch
+import transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+TINY = {
+    "llama": dict(
+        vocab_size=203,
+        hidden_size=64,
+        intermediate_size=160,
+        num_hidden_layers=2,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=16,
+        max_position_embeddings=1024,
+        tie_word_embeddings=True,
+    ),
+    "gpt2": dict(vocab_size=203, n_embd=96, n_layer=2, n_head=3, n_positions=512),
+}
+
+
+def save_tiny(folder, family, dtype=torch.float32, **changes):
+    """Every parameter is random, biases and gains too, and large enough for a mistake to show."""
+    config = transformers.AutoConfig.for_model(family, **TINY[family] | changes, bos_token_id=1, eos_token_id=2)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        parameter.data.normal_(float(is_gain), 0.12)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def judge(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def judged_logits(source, ids):
+    with torch.no_grad():
+        return judge(source)(torch.tensor([ids])).logits[0].numpy()
+
+
+def relative_error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(3, 203, count).tolist()

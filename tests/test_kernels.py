@@ -1,0 +1,44 @@
+import functools
+import platform
+
+import numpy as np
+import pytest
+from cases import CASES, attention, gated_mlp, gather, sample
+
+from castiron.backends.cpu.backend import CpuBackend
+from castiron.backends.cpu.isa import ISAS, Target, host_target, usable_isas
+from castiron.backends.reference import ReferenceBackend
+
+
+def describe(case):
+    return "-".join(map(str, (case[0].__name__, *case[1:]))).replace(" ", "")
+
+
+@functools.cache
+def expected(case):
+    return case[0](*case[1:]).run(ReferenceBackend())
+
+
+def check(case, target):
+    built = case[0](*case[1:])
+    results = built.run(CpuBackend(target, threads=3))
+    for got, want in zip(results, expected(case), strict=True):
+        if want.ndim == 1:
+            np.testing.assert_allclose(got, want, atol=1e-5, rtol=0)
+        else:  # Row by row, so that one wrong row cannot hide among many.
+            errors, sizes = np.linalg.norm(got - want, axis=1), np.linalg.norm(want, axis=1)
+            assert (errors <= built.tolerance * sizes).all(), (errors / sizes).max()
+
+
+@pytest.mark.parametrize("isa", usable_isas())
+@pytest.mark.parametrize("case", CASES, ids=describe)
+def test_the_cpu_agrees_with_the_reference(case, isa):
+    check(case, host_target()._replace(isa=ISAS[isa]))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
+@pytest.mark.parametrize(
+    "case", [(gather, "f16", 96), (gated_mlp, "q8_0"), (attention, "bf16", 3, 3, 9), (sample, 45)], ids=describe
+)
+def test_the_generic_record_needs_nothing_beyond_sse2(case):
+    check(case, Target(ISAS["generic"], "x86-64", ""))
