@@ -2,25 +2,22 @@
 
 import sys
 
-import typer
+import click
 
 from castiron.cli.bench import bench
 from castiron.cli.plan import plan
 from castiron.cli.run import run
 from castiron.errors import CastironError
 
-app = typer.Typer(
-    help="Compile a transformer for this machine, and run it.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for command in (run, plan, bench):
-    app.command()(command)
+
+@click.group(commands=[run, plan, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="castiron")
+def castiron() -> None:
+    """Compile a transformer for this machine, and run it."""
 
 
 def main() -> None:
     try:
-        app(prog_name="castiron")
+        castiron(prog_name="castiron")
     except CastironError as error:
         sys.exit(f"Error: {error}")

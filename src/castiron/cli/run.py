@@ -5,11 +5,11 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, Option
+from click import argument, command, option
 
-from castiron.cli.options import Context, Device, Source, Threads, Weights
+from castiron.cli.options import model_options
 from castiron.errors import CastironError
 from castiron.generate.completion import Completion
 from castiron.generate.model import Model, Progress
@@ -17,43 +17,34 @@ from castiron.generate.prompts import Prompt, Prompter
 from castiron.runtime.blueprint import Blueprint, LoadOptions
 
 
-def run(
-    source: Source,
-    prompt: Annotated[str | None, Argument(help="Leave it out to chat, or give - to read standard input.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
-    max_tokens: Annotated[int | None, Option(help="Default: until an end token or a full context.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's own setting.")] = None,
-    top_k: Annotated[int | None, Option(help="Draw from this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens that have this mass.")] = None,
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens that were seen.")] = None,
-    seed: Annotated[int | None, Option(help="Default: a fresh one.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End at this text. May be repeated.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
-    device: Device = "auto",
-    weights: Weights = None,
-    context: Context = None,
-    threads: Threads = None,
-) -> None:
-    """Stream an answer, or chat. Text goes to stdout; progress and speed go to stderr."""
-    blueprint = Blueprint.read(source, LoadOptions(device=device, weights=weights, context=context, threads=threads))
+@command()
+@model_options
+@argument("prompt", required=False)
+@option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
+@option("--system", help="A system message for the chat template.")
+@option("--max-tokens", type=int, help="Default: until an end token or a full context.")
+@option("--temperature", type=float, help="0 is greedy. Default: the model's own setting.")
+@option("--top-k", type=int, help="Draw from this many of the likeliest tokens.")
+@option("--top-p", type=float, help="Draw from the likeliest tokens that have this mass.")
+@option("--min-p", type=float, help="Drop tokens below this share of the likeliest.")
+@option("--repetition-penalty", type=float, help="Above 1, discourages tokens that were seen.")
+@option("--presence-penalty", type=float, help="Taken from the logits of tokens that were generated.")
+@option("--frequency-penalty", type=float, help="The same, for each time that they were.")
+@option("--seed", type=int, help="Default: a fresh one.")
+@option("--stop", multiple=True, help="End at this text. May be repeated.")
+@option("--ignore-eos", is_flag=True, help="Go on past end tokens.")
+def run(source: str, options: LoadOptions, prompt: str | None, raw: bool, system: str | None, **settings: Any) -> None:
+    """Stream an answer to PROMPT, or chat.
+
+    MODEL is a Hugging Face id or a folder. A PROMPT of - is read from standard input. Text goes to stdout;
+    progress and speed go to stderr.
+    """
+    blueprint = Blueprint.read(source, options)
     prompter = Prompter(blueprint)
     chatting = prompter.text.has_chat_template and not raw
     if system is not None and not chatting:
         raise CastironError("--system needs a chat template, and this run has none. Put the text in the prompt.")
     history = [] if system is None else [{"role": "system", "content": system}]
-    settings: dict[str, Any] = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "seed": seed,
-        "stop": stop,
-        "ignore_eos": ignore_eos,
-    }
 
     def with_history(text: str) -> Prompt:
         return [*history, {"role": "user", "content": text}] if chatting else text

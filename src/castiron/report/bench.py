@@ -10,7 +10,7 @@ import numpy as np
 from rich.table import Table
 
 from castiron.backends import Executable, Limits
-from castiron.errors import CastironError, require_integer
+from castiron.errors import require_integer
 from castiron.generate.model import Model
 from castiron.ir.buffers import Role
 from castiron.ir.dims import Sizes, concrete
@@ -85,22 +85,36 @@ class _Stopwatch:
         self.steps.append(np.diff(marks).tolist())
 
 
-class Benchmark:
-    """Prefill of `prompt_tokens`, and decode of `new_tokens` after `depth`. The model's prefix cache must be off."""
+class Workload(NamedTuple):
+    """Prefill of `prompt_tokens`, and decode of `new_tokens` after `depth`."""
 
-    def __init__(self, model: Model, prompt_tokens: int, new_tokens: int, depth: int, repeats: int) -> None:
-        self._model, self._compiled = model, model.program.compiled
-        self._prompt = random_prompt(model, require_integer("prompt_tokens", prompt_tokens, 1))
-        self._past = random_prompt(model, max(require_integer("depth", depth, 0), 1))
-        self._new_tokens, self._repeats = (
-            require_integer("new_tokens", new_tokens, 1),
-            require_integer("repeats", repeats, 1),
+    prompt_tokens: int
+    new_tokens: int
+    depth: int
+    repeats: int
+
+    @staticmethod
+    def within(context: int, prompt_tokens: int | None, new_tokens: int | None, depth: int, repeats: int) -> "Workload":
+        def checked(name: str, value: int | None, usual: int, room: int) -> int:
+            return require_integer(f"With this context, {name}", min(usual, room) if value is None else value, 1, room)
+
+        depth = checked("--depth", depth or 1, 1, context - 2)
+        return Workload(
+            checked("--prompt-tokens", prompt_tokens, 512, context - 1),
+            checked("--new-tokens", new_tokens, 64, context - depth - 1),
+            depth,
+            require_integer("--repeats", repeats, 1),
         )
-        if (needed := max(prompt_tokens, len(self._past) + new_tokens) + 1) > model.context:
-            raise CastironError(
-                f"This benchmark needs a context of {needed:,}, not {model.context:,}. Ask for fewer tokens."
-            )
-        self._decode_sizes = {TOKENS: 1, OUTPUTS: 1, CACHE_TOKENS: len(self._past) + new_tokens // 2}
+
+
+class Benchmark:
+    """The model's prefix cache must be off."""
+
+    def __init__(self, model: Model, workload: Workload) -> None:
+        self._model, self._compiled = model, model.program.compiled
+        prompt_tokens, self._new_tokens, depth, self._repeats = workload
+        self._prompt, self._past = random_prompt(model, prompt_tokens), random_prompt(model, depth)
+        self._decode_sizes = {TOKENS: 1, OUTPUTS: 1, CACHE_TOKENS: depth + self._new_tokens // 2}
         weights = model.plan.regions["weights"]
         dtype = model.plan.layers[0].buffers["mlp_down_w"].spec.dtype
         self._limits = self._compiled.backend.measure_limits(model.program.memory[weights.start : weights.stop], dtype)

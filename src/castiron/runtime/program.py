@@ -2,7 +2,7 @@
 
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array
-from castiron.runtime.arena import allocate
+from castiron.runtime.arena import Arena
 from castiron.runtime.compile import Compiled
 from castiron.runtime.guard import Guard
 
@@ -11,7 +11,8 @@ class Program:
     """Write the inputs, `run`, and read the outputs. One thread at a time may use it."""
 
     def __init__(self, compiled: Compiled) -> None:
-        self.compiled, self.memory = compiled, allocate(compiled.plan)
+        self.compiled, self.arena = compiled, Arena(compiled.plan)
+        self.memory = self.arena.memory
         self._offsets = {name: each.offset for name, each in compiled.plan.buffers.items() if each.offset is not None}
         self._kernels = range(len(compiled.schedule.kernels))
         self.executable = compiled.backend.bind(compiled.schedule, self.memory, self._offsets, compiled.bounds)

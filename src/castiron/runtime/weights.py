@@ -114,6 +114,8 @@ def random_weights(plan: Plan) -> dict[str, Rows]:
 
 def load_weights(program: Program, sources: Mapping[str, Rows]) -> None:
     for name, placement in program.compiled.plan.buffers.items():
-        if placement.spec.role is Role.WEIGHT and placement.alias_of is None:
+        if placement.spec.role is Role.WEIGHT and placement.alias_of is None and placement.offset is not None:
             for rows in _slices(placement.shape):
+                program.arena.probe(placement.offset + placement.bytes * rows.stop // placement.shape[0] - 1)
                 program.executable.store(name, sources[name](rows), rows.start)
+    program.arena.prefer_huge_pages()
