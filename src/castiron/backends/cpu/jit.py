@@ -30,8 +30,9 @@ def _generator_digest() -> str:
 def _target_machine(target: Target) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    # The small code model would not do: beside large arenas, code and its constants can land gigabytes apart.
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault"
     )
 
 

@@ -9,7 +9,7 @@ import operator
 from dataclasses import replace
 from functools import reduce
 
-from castiron.backends.cpu.dots import CHUNK, Dot, PairDot, dot_for
+from castiron.backends.cpu.dots import CHUNK, Dot, Masks, PairDot, Tile, dot_for
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.skeleton import Skeleton, Specs
@@ -118,41 +118,53 @@ class _Spans:
         self.weights_pitch = SPAN // self.dot.run * self.dot.left_bytes + CACHE_LINE
         self.key_bytes = self.dot.dtype.nbytes(attention.head_dim)
         self.scores = stack(F32, self.tile_rows * SPAN)
+        self.peaks = stack(F32, self.tile_rows * self.lanes)
         self.weights = stack(I8, self.tile_rows * self.weights_pitch)
 
-    def _zeros(self, rows: int, vectors: int) -> list[list[Variable]]:
+    def _zeros(self, rows: int, vectors: int) -> Tile:
         return [[Variable((F32 * self.lanes)(0)) for _ in range(vectors)] for _ in range(rows)]
 
     def _key(self, cache: Pointer, pages: Pointer, key: Value) -> Pointer:
         return cache + (pages[key // PAGE_TOKENS].to(I64) * PAGE_TOKENS + key % PAGE_TOKENS) * self.key_bytes
 
-    def score(self, queries: Pointer, height: int, cache: Pointer, pages: Pointer, keys: Value) -> None:
-        dot, width = self.dot, self.vectors * self.lanes
-        for first in loop(0, keys, width):
+    def _step(self, dot: Dot, tile: Tile, lefts: list[Pointer], right: Pointer, masks: Masks) -> None:
+        # Keys and values take turns, in runs too short for the hardware to get ahead of.
+        for line in range(0, len(masks) * self.lanes * dot.right_bytes, CACHE_LINE):
+            (right + (PAGE_TOKENS * self.key_bytes + line)).prefetch()
+        dot.step(tile, lefts, right, masks)
+
+    def score(self, queries: Pointer, visible: list[Value], cache: Pointer, pages: Pointer) -> list[Value]:
+        """Fill `scores`, with minus infinity beyond each row's `visible` keys, and give each row's largest."""
+        dot, lanes, width, height = self.dot, self.lanes, self.vectors * self.lanes, len(visible)
+        peaks = [self.peaks + row * lanes for row in range(height)]  # The tile leaves no register for them.
+        for peak in peaks:
+            peak.store((F32 * lanes)(_NEVER))
+        for first in loop(0, ceil_div(visible[-1], CHUNK) * CHUNK, width):
             panel, tile = self._key(cache, pages, first), self._zeros(height, self.vectors)
             for step in loop(self.attention.head_dim // dot.run):
                 lefts = [queries + step * dot.left_bytes + row * self.query_pitch for row in range(height)]
-                dot.step(tile, lefts, panel + step * (width * dot.right_bytes), [None] * self.vectors)
-            for row, sums in enumerate(tile):
+                self._step(dot, tile, lefts, panel + step * (width * dot.right_bytes), [None] * self.vectors)
+            with when(first + width > visible[0]):
+                for sums, count in zip(tile, visible, strict=True):
+                    for vector, total in enumerate(sums):
+                        total.value = select(first_lanes(count - first - vector * lanes, lanes), total.value, _NEVER)
+            for row, (sums, peak) in enumerate(zip(tile, peaks, strict=True)):
                 for vector, total in enumerate(sums):
-                    (self.scores + first + (row * SPAN + vector * self.lanes)).store(total.value)
+                    (self.scores + first + (row * SPAN + vector * lanes)).store(total.value)
+                peak.store(reduce(maximum, (total.value for total in sums), peak.load(lanes)))
+        return [peak.load(lanes).fold(maximum) for peak in peaks]
 
-    def weigh(self, row: Value, visible: Value, keys: Value, partial: Pointer) -> None:
-        """Turn a row's first `visible` scores into weights, and the rest up to `keys` into zeros."""
-        lanes, scores, padded = self.lanes, self.scores + row * SPAN, ceil_div(keys, CHUNK) * CHUNK
-        offsets = range(0, CHUNK, lanes)
-        for key in loop(visible // lanes * lanes, padded, lanes):
-            (scores + key).store(select(first_lanes(visible - key, lanes), (scores + key).load(lanes), _NEVER))
-        peaks = Variable((F32 * lanes)(_NEVER))
-        for first in loop(0, padded, CHUNK):
-            peaks.value = maximum(reduce(maximum, [(scores + first + i).load(lanes) for i in offsets]), peaks.value)
-        peak, totals = peaks.value.fold(maximum), Variable((F32 * lanes)(0))
-        for first in loop(0, padded, CHUNK):
-            coarse = isinstance(self.dot, PairDot)
-            chunk = [exp2((scores + first + i).load(lanes) - peak, coarse=coarse) for i in offsets]
-            totals.value += reduce(operator.add, chunk)
-            self.dot.prepare(chunk, self.weights + row * self.weights_pitch + self.dot.left_size(first))
-        partial[self.attention.peak], partial[self.attention.total] = peak, totals.value.sum()
+    def weigh(self, peaks: list[Value], keys: Value) -> list[Value]:
+        """Turn the scores into weights, and give each row's sum."""
+        lanes, coarse = self.lanes, isinstance(self.dot, PairDot)
+        (totals,) = self._zeros(1, len(peaks))
+        for first in loop(0, keys, CHUNK):
+            for row, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+                scores = ((self.scores + first + (row * SPAN + i)).load(lanes) for i in range(0, CHUNK, lanes))
+                chunk = [exp2(each - peak, coarse=coarse) for each in scores]
+                total.value += reduce(operator.add, chunk)
+                self.dot.prepare(chunk, self.weights + self.dot.left_size(first) + row * self.weights_pitch)
+        return [total.value.sum() for total in totals]
 
     def mix(self, partials: Pointer, height: int, cache: Pointer, pages: Pointer, keys: Value) -> None:
         dot, lanes, head_dim = self.dot, self.lanes, self.attention.head_dim
@@ -164,7 +176,7 @@ class _Spans:
 
             def step(dot: Dot, key: Value, values: Pointer) -> None:
                 lefts = [self.weights + dot.left_size(key) + row * self.weights_pitch for row in range(height)]
-                dot.step(tile, lefts, values + column * dot.right_bytes, masks)
+                self._step(dot, tile, lefts, values + column * dot.right_bytes, masks)
 
             for first in loop(0, whole, PAGE_TOKENS):
                 page = self._key(cache, pages, first)
@@ -225,13 +237,11 @@ def attend(frame: Frame) -> None:
                         select(shared, at.shared_partial(kv_head, span, first_row + top).address, local), F32
                     )
                     for height in specialize(count, range(1, spans.tile_rows + 1)):
-                        spans.score(queries + top * spans.query_pitch, height, keys, pages, seen)
-                    for row in loop(count):
-                        spans.weigh(
-                            row, minimum(seen_by_first + (top + row) // group, SPAN), seen, partials + row * size
-                        )
-                    for height in specialize(count, range(1, spans.tile_rows + 1)):
-                        spans.mix(partials, height, values, pages, seen)
+                        visible = [minimum(seen_by_first + (top + row) // group, SPAN) for row in range(height)]
+                        peaks = spans.score(queries + top * spans.query_pitch, visible, keys, pages)
+                        for row, (peak, total) in enumerate(zip(peaks, spans.weigh(peaks, visible[-1]), strict=True)):
+                            partials[row * size + at.peak], partials[row * size + at.total] = peak, total
+                        spans.mix(partials, height, values, pages, visible[-1])
                     for row in loop(select(shared | span.eq(0), 0, count)):
                         at.merge(merged + (top + row) * size, latest + row * size)
             for row in loop(select(shared, 0, rows)):

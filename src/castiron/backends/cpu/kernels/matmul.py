@@ -6,6 +6,7 @@ runs the epilogue on it. A thread's tasks follow each other through the weights,
 """
 
 import math
+from itertools import chain
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ from castiron.ir.schedule import Kernel
 from castiron.primitives import Matmul
 
 # A block of rows and a slice of a panel, with the next slice arriving, share the second-level cache.
-_BLOCK_BYTES, _SLICE_BYTES = 384 << 10, 96 << 10
+_BLOCK_BYTES, _SLICE_BYTES = 384 << 10, 128 << 10
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 96, 264
 _SUMS_BYTES = 192 << 10  # Of stack.
 
@@ -108,80 +109,92 @@ def _sections(frame: Frame) -> list[_Section]:
     return sections
 
 
-def _panel_product(dot: Dot, depth: int) -> Callable[..., None]:
+def _tile_product(dot: Dot, depth: int, sums_pitch: int) -> Callable[..., None]:
     isa, pitch = dot.isa, _left_pitch(dot, depth)
-    lanes, vectors = isa.lanes, isa.panel_vectors
-    steps, step_bytes, most_rows = depth // dot.run, dot.right_bytes * isa.panel_rows, dot.tile_rows(vectors)
-    slice_steps = -(-steps // -(-steps * step_bytes // _SLICE_BYTES))
+    step_bytes = dot.right_bytes * isa.panel_rows
 
-    def multiply_panel(left: Pointer, rows: Value, panel: Pointer, sums: Pointer, sums_pitch: Value) -> None:
-        """sums[rows, panel's rows] = left @ panel"""
-        tiles = ceil_div(rows, most_rows)
-        for first in loop(0, steps, slice_steps):
-            stop = minimum(first + slice_steps, steps)
-            # While tiles take turns on this slice, each fetches a part of the next. A lone tile streams the
-            # weights, and the hardware does that better unaided.
-            ahead = panel + stop * step_bytes
-            advance = select(tiles > 1, ceil_div(step_bytes, tiles), 0)
-            for index in loop(tiles):
-                top, bottom = rows * index // tiles, rows * (index + 1) // tiles
-                tile_left, tile_sums = left + top * pitch, sums + top * sums_pitch
-                for height in specialize(bottom - top, range(1, most_rows + 1)):
-                    places = [[tile_sums + r * sums_pitch + v * lanes for v in range(vectors)] for r in range(height)]
-                    tile = [[Variable(select(first > 0, place.load(lanes), 0.0)) for place in row] for row in places]
-                    for step in loop(first, stop):
-                        _fetch(ahead + (index * (stop - first) + step - first) * advance, advance, step_bytes)
-                        lefts = [tile_left + step * dot.left_bytes + r * pitch for r in range(height)]
-                        dot.step(tile, lefts, panel + step * step_bytes, [None] * vectors)
-                    for row, totals in zip(places, tile, strict=True):
-                        for place, total in zip(row, totals, strict=True):
-                            place.store(total.value)
+    def multiply_tile(
+        left: Pointer,
+        rows: Value,
+        panel: Pointer,
+        steps: Value,
+        sums: Pointer,
+        resume: Value,
+        ahead: Pointer,
+        pace: Value,
+    ) -> None:
+        """sums[rows, panel's rows] = left @ panel, added to what is there if `resume`.
 
-    return subroutine(multiply_panel)
+        Meanwhile, each step prefetches `pace` more bytes from `ahead` on.
+        """
+        for height in specialize(rows, range(1, dot.tile_rows(isa.panel_vectors) + 1)):
+            places = [
+                [sums + (r * sums_pitch + v * isa.lanes) for v in range(isa.panel_vectors)] for r in range(height)
+            ]
+            tile = [[Variable(select(resume, place.load(isa.lanes), 0.0)) for place in row] for row in places]
+            for step in loop(steps):
+                for offset in [0] if step_bytes <= 2 * CACHE_LINE else loop(0, pace, CACHE_LINE):
+                    (ahead + step * pace + offset).prefetch()
+                lefts = [left + step * dot.left_bytes + row * pitch for row in range(height)]
+                dot.step(tile, lefts, panel + step * step_bytes, [None] * isa.panel_vectors)
+            for place, total in zip(chain(*places), chain(*tile), strict=True):
+                place.store(total.value)
 
-
-def _fetch(start: Pointer, count: Value, step_bytes: int) -> None:
-    """Prefetch `count` bytes, which are at most half a step's."""
-    if step_bytes <= 2 * CACHE_LINE:
-        start.prefetch()
-    else:
-        for offset in loop(0, count, CACHE_LINE):
-            (start + offset).prefetch()
+    return subroutine(multiply_tile)
 
 
 def multiply(frame: Frame) -> None:
     (x, depth, dot), sections = _left_operand(frame.isa, frame.kernel, frame.forms), _sections(frame)
     panel_rows, tile_rows = frame.isa.panel_rows, dot.tile_rows(frame.isa.panel_vectors)
-    multiply_panel = _panel_product(dot, depth)
+    widest = max(section.strip * len(section.products) for section in sections)
+    multiply_tile, pitch = _tile_product(dot, depth, widest), _left_pitch(dot, depth)
 
-    sums_pitch = max(section.strip * len(section.products) for section in sections)
-    cached_rows = min(max(_BLOCK_BYTES // _left_pitch(dot, depth), _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-    block_tiles = max(min(cached_rows, _SUMS_BYTES // (4 * sums_pitch)) // tile_rows, 1)
-    sums = stack(F32, block_tiles * tile_rows * sums_pitch)
+    steps, step_bytes = depth // dot.run, dot.right_bytes * panel_rows
+    slices = -(-steps * dot.right_bytes * widest // _SLICE_BYTES)
+    slice_steps = -(-steps // slices)
+    cached_rows = min(max(_BLOCK_BYTES // pitch, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+    block_tiles = max(min(cached_rows, _SUMS_BYTES // (4 * widest)) // tile_rows, 1)
+    tile_size = tile_rows * widest if slices > 1 else 0  # With one slice, no sums outlive their tile.
+    all_sums = stack(F32, block_tiles * tile_size or tile_rows * widest)
+
+    def run_strip(section: _Section, start: Value, first_tile: Value, last_tile: Value) -> None:
+        stop = minimum(start + section.strip, section.columns)
+        # While tiles take turns on a slice, each fetches a part of the next. A lone tile streams the weights, and
+        # the hardware does that better unaided.
+        pace = select(last_tile - first_tile > 1, ceil_div(step_bytes, last_tile - first_tile), 0)
+        for first in loop(0, steps, slice_steps):
+            count = minimum(steps - first, slice_steps)
+            last = first + count >= steps
+            for tile in loop(first_tile, last_tile):
+                top, bottom = all_rows * tile // tiles, all_rows * (tile + 1) // tiles
+                left, sums = frame.row(frame.kernel.scratch[0], top), all_sums + (tile - first_tile) * tile_size
+                results = {
+                    node.outputs[0]: sums + (index * section.strip - start)
+                    for index, node in enumerate(section.products)
+                }
+                for node in section.products:
+                    for column in loop(start, stop, panel_rows):
+                        panel = frame[node.inputs[1]].cast(I8) + column * dot.dtype.nbytes(depth)
+                        following = panel + select(
+                            last, section.strip * dot.dtype.nbytes(depth), (first + count) * step_bytes
+                        )
+                        multiply_tile(
+                            left + first * dot.left_bytes, bottom - top, panel + first * step_bytes, count,
+                            results[node.outputs[0]] + column, first > 0,
+                            following + (tile - first_tile) * count * pace, pace,
+                        )  # fmt: skip
+                for row in loop(select(last, bottom - top, 0)):
+                    given = {name: result + row * widest for name, result in results.items()}
+                    RowProgram(frame, section.epilogue, top + row, given).store(start, stop, section.columns)
 
     all_rows, strips = frame.length(x), sum(section.strips for section in sections)
     tiles = ceil_div(all_rows, tile_rows)
     blocks = ceil_div(tiles, block_tiles)
     for task in frame.tasks(blocks * strips):
         block, strip = task // strips, task % strips
-        top = tiles * block // blocks * tile_rows
-        rows = minimum(tiles * (block + 1) // blocks * tile_rows, all_rows) - top
-        left = frame.row(frame.kernel.scratch[0], top)
         for section in sections:
             with when((strip >= 0) & (strip < section.strips)):
-                start = strip * section.strip
-                stop = minimum(start + section.strip, section.columns)
-                # Indexed by the output's own columns.
-                results = {
-                    node.outputs[0]: sums + (i * section.strip - start) for i, node in enumerate(section.products)
-                }
-                for node in section.products:
-                    for column in loop(start, stop, panel_rows):
-                        panel = frame[node.inputs[1]].cast(I8) + column * dot.dtype.nbytes(depth)
-                        multiply_panel(left, rows, panel, results[node.outputs[0]] + column, sums_pitch)
-                for row in loop(rows):
-                    given = {name: result + row * sums_pitch for name, result in results.items()}
-                    RowProgram(frame, section.epilogue, top + row, given).store(start, stop, section.columns)
+                run_strip(section, strip * section.strip, tiles * block // blocks, tiles * (block + 1) // blocks)
             strip -= section.strips
 
 
