@@ -1,5 +1,6 @@
 """Castiron, through its public API and its command."""
 
+import compileall
 import os
 import sysconfig
 import tempfile
@@ -23,6 +24,7 @@ def version() -> str:
 def setups(case: Case, threads: int) -> list[Setup]:
     folder = case.model.folder()
     if isinstance(case, Start):
+        compileall.compile_dir(castiron.__path__[0], quiet=1)  # As pip does, unless the install is editable.
         return [nullcontext(partial(_time_start, case, threads))]
     return [isolated(_load, folder, case, threads, repeats=case.repeats)]
 

@@ -16,6 +16,7 @@ from castiron.ir.dtypes import Array, DType
 from castiron.ir.schedule import Kernel
 
 _TASKS, _TASK_BYTES, _TASK_ROUNDS = Dim("tasks"), 256 << 10, 20_000
+_STREAMS = 4  # For each thread. One alone does not reach the limit.
 _SECONDS = 0.25  # For each limit. The best pass counts.
 
 
@@ -25,12 +26,13 @@ def _leave(frame: Frame, values: list[Variable]) -> None:
 
 
 def _read(frame: Frame) -> None:
-    lanes = frame.isa.lanes
-    for task in frame.tasks(frame.size(_TASKS)):
-        words, seen = frame["data"].cast(I32) + task * (_TASK_BYTES // 4), Variable((I32 * lanes)(0))
-        for index in loop(0, _TASK_BYTES // 4, lanes):
-            seen.value ^= (words + index).load(lanes)
-        _leave(frame, [seen])
+    lanes, tasks, run = frame.isa.lanes, frame.size(_TASKS), _TASK_BYTES // 4 // _STREAMS
+    for task in frame.tasks(tasks):
+        seen = [Variable((I32 * lanes)(0)) for _ in range(_STREAMS)]
+        for index in loop(task * run, (task + 1) * run, lanes):
+            for stream, words in enumerate(seen):
+                words.value ^= (frame["data"].cast(I32) + stream * run * tasks + index).load(lanes)
+        _leave(frame, seen)
 
 
 def _multiply(frame: Frame) -> None:

@@ -231,7 +231,6 @@ def attend(frame: Frame) -> None:
                 seen_by_first = at.position(token) + 1 - span * SPAN
                 for top in loop(0, rows, spans.tile_rows):
                     count = minimum(rows - top, spans.tile_rows)
-                    seen = minimum(seen_by_first + (top + count - 1) // group, SPAN)
                     local = select(span.eq(0), (merged + top * size).address, latest.address)
                     partials = Pointer(
                         select(shared, at.shared_partial(kv_head, span, first_row + top).address, local), F32

@@ -6,9 +6,9 @@ runs the epilogue on it. A thread's tasks follow each other through the weights,
 """
 
 import math
-from itertools import chain
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from castiron.backends.cpu.dots import CHUNK, Dot, dot_for
 from castiron.backends.cpu.frame import Form, Frame

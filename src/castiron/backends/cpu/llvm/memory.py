@@ -43,9 +43,10 @@ class Pointer:
         else:
             call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self.address, mask)
 
-    def prefetch(self, level: int = 2) -> None:
-        """Start fetching this line into a cache level. Any address is safe."""
-        call("llvm.prefetch.p0", VOID, self.address, I32(0), I32(4 - level), I32(1))
+    def prefetch(self) -> None:
+        """Start fetching this line. Any address is safe."""
+        reading, nearest_cache, data = I32(0), I32(3), I32(1)
+        call("llvm.prefetch.p0", VOID, self.address, reading, nearest_cache, data)
 
     def atomic_load(self) -> Value:
         return emit(self.element, f"load atomic {self.element}, {self.address} seq_cst, align {self.element.bits // 8}")
