@@ -223,3 +223,114 @@ def test_text_is_shown_as_soon_as_it_is_safe(ours):
     assert [stream.push(token) for token in ours["smol"].encode("one two three")] == ["one", " ", "two three"]
     stray_byte = ours["smol"].encode("🦀")[-1]
     assert [stream.push(stray_byte) for _ in range(9)] == ["", *"\ufffd" * 8]
+
+
+def loop(body, header=""):
+    ask = "{% if add_generation_prompt %}{{ '" + header + "' }}{% endif %}"
+    return "{% for m in messages %}" + body + "{% endfor %}" + ask
+
+
+CHATML = loop("{{ '<s>' + m.role + '\n' + m.content + '</s>\n' }}", "<s>assistant\n")
+# For each style, a template and how it writes a reply.
+STYLES = {
+    "chatml": (CHATML, lambda text: f"{text}</s>"),
+    "llama2": (
+        loop(
+            "{% if m.role == 'user' %}{{ bos_token + '[INST] ' + m.content.strip() + ' [/INST]' }}"
+            "{% else %}{{ ' ' + m.content.strip() + ' ' + eos_token }}{% endif %}"
+        ),
+        lambda text: f" {text.strip()} </s>",
+    ),
+    "llama3": (
+        "{{ bos_token }}"
+        + loop("{{ '<h>' + m.role + '</h>\n\n' + m.content | trim + '<end>' }}", "<h>assistant</h>\n\n"),
+        lambda text: f"{text.strip()}<end>",
+    ),
+    "gemma": (
+        "{{ bos_token }}"
+        + loop(
+            "{{ '<h>' + m.role | replace('assistant', 'model') + '\n' + m.content | trim + '<end>\n' }}", "<h>model\n"
+        ),
+        lambda text: f"{text.strip()}<end>",
+    ),
+    "mistral": (
+        "{{ bos_token }}"
+        + loop("{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}"),
+        lambda text: f" {text}</s>",
+    ),
+    "no end token": (loop("{{ m.role + ':\n' + m.content | trim + '\n' }}", "assistant:\n"), str.strip),
+}
+
+
+def replies(tokenizer, messages, first_reply=0):
+    (chat,) = tokenizer.encode_rendered([tokenizer.render_chat(messages, first_reply)])
+    assert chat.ids == tokenizer.encode_chat(messages, add_generation_prompt=False)
+    # The decoder drops the space that opens a text, so give it a token to follow.
+    return [tokenizer.decode([1, *chat.ids[reply.start : reply.stop]]).removeprefix("<s>") for reply in chat.replies]
+
+
+def dialogue(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_replies_are_found_without_generation_tags(tmp_path, style):
+    template, written = STYLES[style]
+    tokenizer = Tokenizer(write_llama(tmp_path, chat_template=template, extra_special_tokens=["<h>", "</h>", "<end>"]))
+    answers = ["ab", "", " \n", "\n a 🦀 \n", "42", "a</s>b<end>", "assistant:\n [/INST] b"]
+    chat = dialogue(*(text for answer in answers for text in (answer, answer)), "unanswered")
+    assert replies(tokenizer, chat) == [written(answer) for answer in answers if written(answer)]
+    assert replies(tokenizer, chat, first_reply=12) == [written(answers[-1])]
+
+
+def test_replies_in_a_real_template(ours):
+    tokenizer = ours["smol"]
+    (chat,) = tokenizer.encode_rendered([tokenizer.render_chat(dialogue("Hi", "Hi", "Bye", ""))])
+    expected = [tokenizer.encode("Hi<|im_end|>"), tokenizer.encode("<|im_end|>")]
+    assert [chat.ids[reply.start : reply.stop] for reply in chat.replies] == expected
+
+
+def test_replies_when_the_template_drops_earlier_reasoning(tmp_path):
+    template = CHATML.replace("m.content", "(m.content if loop.last else m.content.split('</think>')[-1])")
+    tokenizer = Tokenizer(write_llama(tmp_path, chat_template=template))
+    chat = dialogue("a", "<think>a</think>b", "a", "<think>b</think>a")
+    assert replies(tokenizer, chat) == ["b</s>", "<think>b</think>a</s>"]
+
+
+def test_a_header_that_swallows_whitespace_is_no_reply(tmp_path):
+    header = {"272": {"content": "<h>", "rstrip": True, "special": True}}
+    template = loop("<h>{{ m.content }}</s>", "<h>")
+    tokenizer = Tokenizer(write_llama(tmp_path, chat_template=template, added_tokens_decoder=header))
+    assert replies(tokenizer, dialogue("a", "  b")) == ["b</s>"]
+
+
+def test_a_long_chat_is_rendered_a_fixed_number_of_times(tmp_path, monkeypatch):
+    renders = []
+    monkeypatch.setattr("castiron.text.template._strftime_now", renders.append)
+    tokenizer = Tokenizer(write_llama(tmp_path, chat_template="{% set _ = strftime_now('') %}" + CHATML))
+    assert len(tokenizer.render_chat(dialogue(*"ab" * 1000)).replies) == 1000
+    assert len(renders) <= 4
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [("{{ messages[0].content }}", r"leaves out messages\[1\]"), (loop("{{ m.content | length }}"), "rewrites")],
+)
+def test_a_template_that_hides_the_replies_is_refused(tmp_path, template, message):
+    with pytest.raises(CastironError, match=message):
+        Tokenizer(write_llama(tmp_path, chat_template=template)).render_chat(dialogue("a", "b"))
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2", "llama"])
+def test_batches_equal_single_texts(ours, name):
+    tokenizer = ours[name]
+    before, after = tokenizer.added_ids
+    assert [before + ids + after for ids in tokenizer.encode_batch(TEXTS)] == list(map(tokenizer.encode, TEXTS))
+    (literal,) = tokenizer.encode_batch(TEXTS[-1:], literal=True)
+    assert tokenizer.special_ids.isdisjoint(literal)
+    assert tokenizer.decode(literal) == TEXTS[-1]
+
+
+def test_the_fingerprint_follows_the_files(tmp_path, ours):
+    assert Tokenizer(write_llama(tmp_path)).fingerprint == ours["llama"].fingerprint != ours["legacy"].fingerprint
+    assert Tokenizer(write_llama(tmp_path, chat_template=CHATML)).fingerprint != ours["llama"].fingerprint

@@ -8,9 +8,12 @@ change the ids at every seam.
 
 import os
 import re
+from collections.abc import Sequence
 
 import tokenizers
 from tokenizers import AddedToken
+
+Span = tuple[int, int]
 
 
 class SpecialAliases:
@@ -22,6 +25,7 @@ class SpecialAliases:
         self._special_ids: set[int] = set()
 
         secret = int.from_bytes(os.urandom(16))
+        self.pattern = re.compile(rf"{secret}\d{{10}}")  # Matches any alias.
         stand_ins = {}
         for token_id, token in backend.get_added_tokens_decoder().items():
             stand_ins[token_id] = token
@@ -41,18 +45,27 @@ class SpecialAliases:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text in which aliases stand for special tokens and all else is plain."""
+        return self._resolve(text, self._twin.encode(text))[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
+        """As `encode`, on all cores, and with the characters that each id came from."""
+        return list(map(self._resolve, texts, self._twin.encode_batch(texts)))
+
+    def _resolve(self, text: str, encoding: tokenizers.Encoding) -> tuple[list[int], list[Span]]:
         model = self._twin.model
-        ids = []
-        encoding = self._twin.encode(text)
+        ids, spans = [], []
         for token_id, piece, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
             if token_id in self._real_ids:
                 ids.append(self._real_ids[token_id])
+                spans.append((start, start + 1))  # It may have swallowed whitespace that belongs to what follows.
             elif token_id in self._special_ids and (piece != self._unknown or piece in text[start:end]):
                 # Some vocabularies can reach a special token by merging plain text, so spell it out.
                 ids += [token.id for character in piece for token in model.tokenize(character)]
+                spans += [(start, end)] * (len(ids) - len(spans))
             else:
                 ids.append(token_id)
-        return ids
+                spans.append((start, end))
+        return ids, spans
 
     @property
     def _unknown(self) -> str | None:

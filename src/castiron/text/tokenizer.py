@@ -1,11 +1,13 @@
 """A model's tokenizer."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 from castiron.errors import CastironError
-from castiron.text.chat import ChatEncoder, Message
+from castiron.text.aliases import SpecialAliases
+from castiron.text.chat import ChatEncoder, EncodedChat, Message, RenderedChat
 from castiron.text.files import read_tokenizer_files
 from castiron.text.unicode import require_text
 
@@ -33,6 +35,24 @@ class Tokenizer:
         """The ids of a conversation. A message that spells a special token gets the ids of that text."""
         return self._chat.encode(messages, add_generation_prompt)
 
+    def encode_batch(self, texts: Sequence[str], literal: bool = False) -> list[list[int]]:
+        """The ids of many texts, on all cores, with no token added. If `literal`, special tokens stay text."""
+        texts = [require_text(text, "The text") for text in texts]
+        if literal:
+            return [ids for ids, _ in self._aliases.encode_batch(texts)]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def render_chat(self, messages: Sequence[Message], first_reply: int = 0) -> RenderedChat:
+        """A finished conversation, checked and ready for `encode_rendered`.
+
+        Its replies are the assistant's turns from message `first_reply` on, each with its end token and no header.
+        """
+        return self._chat.render(messages, first_reply)
+
+    def encode_rendered(self, chats: Sequence[RenderedChat]) -> list[EncodedChat]:
+        """The ids that `encode_chat` gives with no generation prompt, on all cores, and where the replies lie."""
+        return self._chat.encode_rendered(chats)
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """The text of some ids. An id that has no token, such as a spare embedding row, has no text."""
         try:
@@ -45,12 +65,29 @@ class Tokenizer:
         return self._backend.id_to_token(token_id) if 0 <= token_id < self.size else None
 
     @cached_property
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        """What `encode` puts before a text and after it."""
+        encoding = self._backend.encode("a")
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of everything that decides the ids of a text or a chat."""
+        settings = self._backend.to_str(), sorted(self._files.named_tokens.items()), self._files.chat_template
+        return hashlib.sha256(repr(settings).encode()).hexdigest()
+
+    @cached_property
+    def _aliases(self) -> SpecialAliases:
+        return SpecialAliases(self._backend)
+
+    @cached_property
     def _chat(self) -> ChatEncoder:
         if not self._files.chat_template:
             raise CastironError(
                 f"{self._folder} has no default chat template. Give a plain prompt, or use an instruction-tuned model."
             )
-        return ChatEncoder(self._backend, self._files.chat_template, self._files.named_tokens)
+        return ChatEncoder(self._aliases, self._files.chat_template, self._files.named_tokens)
 
     def _named_id(self, name: str) -> int | None:
         spelling = self._files.named_tokens.get(name)
