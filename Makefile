@@ -9,6 +9,10 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q
+	@# The README's first command, with the newest dependencies and no extras.
+	$(PYTHON) -m venv --clear build/plain
+	build/plain/bin/pip install -q .
+	build/plain/bin/castiron run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" | grep Paris
 
 bench: .venv/installed
 	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import multiprocessing
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,7 +167,8 @@ def test_a_model_works_after_a_fork(llama):
     model, fork = castiron.load(llama, threads=3), multiprocessing.get_context("fork")
     expected, results = model.generate(PROMPTS[4], 9, **SAMPLED), fork.Queue()
     child = fork.Process(target=lambda: results.put(model.generate(PROMPTS[4], 9, **SAMPLED)))
-    child.start()
+    with model._engine._lock:  # As if another thread were in mid-step.
+        child.start()
     assert results.get(timeout=60) == expected
     child.join()
 
@@ -184,3 +187,43 @@ def test_workers_sleep_when_idle_and_end_with_their_model(llama):
     assert len(workers) == 3 and asleep
     del model
     assert not workers & threads()
+
+
+def test_prompts_that_start_alike_and_arrive_together_share_pages_safely(llama):
+    model, start = castiron.load(llama), random_ids(64)
+    prompts = [start + random_ids(60, 1), start + random_ids(6, 2)]
+    alone = castiron.load(llama, prefix_cache=False)
+    assert model.generate_batch(prompts, 50, **SAMPLED) == [alone.generate(each, 50, **SAMPLED) for each in prompts]
+
+
+def test_ctrl_c_on_any_line_of_a_step_does_no_harm(llama):
+    model = castiron.load(llama, context=128, max_batch=2)
+    prompts = [random_ids(63), random_ids(62, 1), random_ids(125, 2)]
+    expected, countdown = model.generate_batch(prompts, 3, **SAMPLED), 0
+
+    def interrupt(frame, event, argument):
+        nonlocal countdown
+        if frame.f_code.co_filename.endswith(("pages.py", "scheduler.py")):
+            countdown -= 1
+            if countdown == 0:
+                raise KeyboardInterrupt
+            return interrupt
+        return None
+
+    for lines in range(1, 700, 3):
+        countdown = lines
+        sys.settrace(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            model.generate_batch(prompts, 3, **SAMPLED)
+        sys.settrace(None)
+        assert model.generate_batch(prompts, 3, **SAMPLED) == expected
+
+
+def test_a_stream_that_nobody_reads_waits_and_then_goes_on(llama):
+    model, progress = castiron.load(llama, max_batch=1, chunk_tokens=200), []
+    stream = model._follow([reader := model._prompter.reader(PROMPTS[1], 300, **SAMPLED)])
+    next(stream)
+    list(model.stream([5], 1, on_progress=lambda *counts: progress.append(counts)))
+    assert len(progress) < 20
+    list(stream)
+    assert reader.completion == model.generate(PROMPTS[1], 300, **SAMPLED)

@@ -10,7 +10,7 @@ from cases import ROWS, gated_mlp
 import castiron
 from castiron import CastironError
 from castiron.backends import reference
-from castiron.backends.cpu import object_cache
+from castiron.cache import cache_folder
 from castiron.runtime import machine
 from castiron.runtime.compile import compile
 from castiron.runtime.guard import GuardError
@@ -79,7 +79,7 @@ print(castiron.load({str(llama)!r}).generate([1], 5).logprobs, len(compiled))"""
 
 def test_native_code_calls_no_allocator(llama):
     castiron.load(llama, weights="q8_0")
-    names = b"".join(path.read_bytes() for path in object_cache.folder().iterdir())  # Symbols are plain text.
+    names = b"".join(path.read_bytes() for path in cache_folder("kernels").iterdir())  # Symbols are plain text.
     assert b"pthread_cond_wait" in names
     assert b"alloc" not in names and b"mmap" not in names
 

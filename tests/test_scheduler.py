@@ -37,6 +37,8 @@ def test_every_request_sees_its_own_text_and_all_pages_come_back(drawn, seats, s
                 request.finish_reason = "length"
         for request in [each for each, last_step in leaving.items() if last_step == step]:
             request.finish_reason = "cancelled"
+        for request in [each for each in (*scheduler.running, *scheduler.waiting) if each.finish_reason]:
+            scheduler.remove(request)
         step += 1
     assert all(request.finish_reason for request in leaving)
     assert (scheduler.pool.free, scheduler.running) == (PAGES, [])

@@ -44,7 +44,10 @@ class Interpreter:
             values = {name: formats.decode(self._view(name)) for name in kernel.reads}
             with np.errstate(invalid="ignore"):  # Unused cache slots may hold anything.
                 for node in kernel.nodes:
-                    values.update(zip(node.outputs, node.op.compute(*(values[i] for i in node.inputs)), strict=True))
+                    for name, result in zip(
+                        node.outputs, node.op.compute(*map(values.__getitem__, node.inputs)), strict=True
+                    ):
+                        values[name] = formats.rounded(result, self._specs[name].dtype)
                 for name in kernel.writes:
                     view = self._view(name)
                     view[...] = formats.encode(values[name], self._specs[name].dtype)

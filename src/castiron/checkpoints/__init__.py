@@ -2,7 +2,20 @@
 
 from castiron.checkpoints.hub import locate, weights_at_hand
 from castiron.checkpoints.json_file import read_json
-from castiron.checkpoints.layout import has_weights
-from castiron.checkpoints.safetensors import StoredTensor, read_tensors
+from castiron.checkpoints.layout import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, has_weights, refuse_other_formats
+from castiron.checkpoints.safetensors import StoredTensor, read_file, read_metadata, read_tensors
 
-__all__ = ["StoredTensor", "has_weights", "locate", "read_json", "read_tensors", "weights_at_hand"]
+__all__ = [
+    "ADAPTER_CONFIG",
+    "ADAPTER_FILE",
+    "SINGLE_FILE",
+    "StoredTensor",
+    "has_weights",
+    "locate",
+    "read_file",
+    "read_json",
+    "read_metadata",
+    "read_tensors",
+    "refuse_other_formats",
+    "weights_at_hand",
+]

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 from castiron.checkpoints.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
     INDEX_FILE,
     SINGLE_FILE,
     has_weights,
@@ -26,8 +28,10 @@ _REPO_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 def locate(source: str | os.PathLike[str], *, weights: bool = True) -> Path:
     """The folder of a model, given a local folder or a hub id. Whatever the cache lacks is downloaded.
 
-    With `weights=False` only the config and the tokenizer are fetched.
+    With `weights=False` only the config and the tokenizer are fetched, or an adapter.
     """
+    if not isinstance(source, str | os.PathLike):
+        raise CastironError(f"A model is a folder or a hub id such as owner/name, not {source!r:.40}.")
     path = os.path.expanduser(source)
     if os.path.isdir(path):
         folder = Path(path)
@@ -74,11 +78,11 @@ def _is_whole(snapshot: Snapshot, weights: bool, presume_absent: tuple[str, ...]
         exists = snapshot.exists_upstream(name)
         return name not in presume_absent if exists is None else exists
 
-    return (
-        snapshot.has("config.json")
-        and not any(is_wanted(name) for name in _SMALL_FILES if not snapshot.has(name))
-        and (not weights or snapshot.has_all_weights())
-    )
+    if any(is_wanted(name) for name in _SMALL_FILES if not snapshot.has(name)):
+        return False
+    if snapshot.has(ADAPTER_CONFIG) and not weights:
+        return snapshot.has(ADAPTER_FILE)
+    return snapshot.has("config.json") and (not weights or snapshot.has_all_weights())
 
 
 def _download(repo_id: str, weights: bool) -> Path:
@@ -86,13 +90,14 @@ def _download(repo_id: str, weights: bool) -> Path:
 
     listing = model_info(repo_id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     files = {file.rfilename for file in listing.siblings or ()}
-    if not files & {SINGLE_FILE, INDEX_FILE} and (weights or "config.json" not in files):
+    adapter = [ADAPTER_FILE, ADAPTER_CONFIG] if {ADAPTER_FILE, ADAPTER_CONFIG} <= files else []
+    if not files & {SINGLE_FILE, INDEX_FILE} and (weights or ("config.json" not in files and not adapter)):
         refuse_other_formats(repo_id, files)
         raise no_weights(repo_id)
-    if "config.json" not in files:
+    if "config.json" not in files and not adapter:
         raise CastironError(f"{repo_id} has no config.json. Use a model in the transformers format.")
 
-    for name in _SMALL_FILES:
+    for name in (*adapter, *_SMALL_FILES):
         if name in files:
             folder = Path(hf_hub_download(repo_id, name)).parent
     Snapshot(folder).mark_absent(set(_SMALL_FILES) - files)

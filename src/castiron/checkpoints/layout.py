@@ -9,6 +9,7 @@ from castiron.errors import CastironError
 # Where both exist the single file wins, as in transformers.
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
 def has_weights(folder: Path) -> bool:

@@ -5,6 +5,7 @@ import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -51,13 +52,13 @@ def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     if not has_weights(folder):
         raise no_weights(folder)
     if (folder / SINGLE_FILE).is_file():
-        return _read_header(folder / SINGLE_FILE)
+        return read_file(folder / SINGLE_FILE)
     tensors = {}
     for shard, names in read_index(folder).items():
         path = folder / shard
         if not path.is_file():
             raise CastironError(f"The shard {path}, which {INDEX_FILE} names, is missing. Download it again.")
-        stored = _read_header(path)
+        stored = read_file(path)
         for name in names:
             if name not in stored:
                 raise CastironError(f"{path} lacks tensor {name}, which {INDEX_FILE} promises. Download both again.")
@@ -65,18 +66,25 @@ def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     try:
         # The library checks the header against the file, but does not tell where each tensor lies.
         with path.open("rb") as file, safe_open(path, framework="numpy"):
             header_size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_size))
+            return json.loads(file.read(header_size)), 8 + header_size
     except OSError as error:
         raise CastironError(f"Cannot read {path}: {error.strerror or error}. Check the model's folder.") from error
     except SafetensorError as error:
         raise CastironError(f"{path} is cut short or damaged ({error}). Delete it and download it again.") from error
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    return _read_header(path)[0].get("__metadata__") or {}
+
+
+def read_file(path: Path) -> dict[str, StoredTensor]:
+    header, data_start = _read_header(path)
     header.pop("__metadata__", None)
-    data_start = 8 + header_size
     return {
         name: StoredTensor(
             name, entry["dtype"].lower(), tuple(entry["shape"]), path, data_start + entry["data_offsets"][0]

@@ -1,33 +1,43 @@
 """`castiron bench`"""
 
-from dataclasses import replace
+from typing import Any
 
 from click import command, option
 
-from castiron.cli.options import model_options
+from castiron.cli.options import cache_options, model_options, refuse_rest, step_options, take
 from castiron.generate.model import Model
 from castiron.generate.prompts import Prompter
 from castiron.runtime.blueprint import Blueprint, LoadOptions
 
 
 @command()
-@model_options
+@option("--train", is_flag=True, help="Time training steps instead.")
 @option("--prompt-tokens", type=int, help="The length of the prefill. Default: 512, if it fits.")
 @option("--new-tokens", type=int, help="How many tokens to decode. Default: 64, if they fit.")
-@option("--depth", default=0, help="How many tokens the cache holds when decode starts.")
-@option("--repeats", default=3, help="The median of this many runs counts. Default: 3.")
+@option("--depth", type=int, help="How many tokens the cache holds when decode starts.")
+@option("--sample-tokens", type=int, help="The length of each training sample. Default: 512, if it fits.")
+@option("--repeats", type=int, help="The median of this many runs counts. Default: 3.")
 @option("--profile", is_flag=True, help="Also list the kernels' times.")
-@option("--random-weights", is_flag=True, help="Needs only the model's config.json.")
-def bench(source: str, options: LoadOptions, profile: bool, **sizes: int) -> None:
-    """Time prefill and decode against this machine's measured limits."""
+@model_options
+@cache_options
+@step_options
+def bench(source: str, train: bool = False, profile: bool = False, repeats: int = 3, **given: Any) -> None:
+    """Time prefill and decode, or training, against this machine's measured limits."""
     from rich.console import Console  # Imported here, so that `run` starts sooner.
 
-    from castiron.report.bench import Benchmark, Workload
+    from castiron.report import bench as report
+    from castiron.train import Trainer
+    from castiron.train.options import TrainOptions
 
-    blueprint = Blueprint.read(source, replace(options, prefix_cache=False))
-    prompter = Prompter(blueprint)
-    workload = Workload.within(prompter.context, **sizes)
-    benchmark, console = Benchmark(Model(blueprint, prompter), workload), Console()
-    console.print(benchmark.summary())
-    if profile:
-        console.print(*benchmark.profile())
+    options = take(TrainOptions if train else LoadOptions, given)
+    sizes = {name: given.pop(name, None) for name in (["sample_tokens"] if train else report.Workload._fields)}
+    refuse_rest(given, "is for generation, not for --train" if train else "needs --train")
+    if train:
+        trainer = Trainer(source, **{"context": sizes["sample_tokens"]} | options)
+        benchmark = report.Benchmark(trainer.program, report.training_trials(trainer, **sizes), repeats)
+    else:
+        blueprint = Blueprint.read(source, LoadOptions(**options, prefix_cache=False))
+        prompter = Prompter(blueprint)
+        workload, model = report.Workload.within(prompter.context, **sizes), Model(blueprint, prompter)
+        benchmark = report.Benchmark(model.program, report.generation_trials(model, workload), repeats)
+    Console().print(benchmark.summary(), *(benchmark.profile() if profile else ()))

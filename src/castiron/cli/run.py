@@ -1,20 +1,23 @@
 """`castiron run`"""
 
 import contextlib
-import functools
+import select
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from click import argument, command, option
 
-from castiron.cli.options import model_options
+from castiron.cli.options import cache_options, model_options, take
+from castiron.cli.progress import progress_bar
 from castiron.errors import CastironError
 from castiron.generate.completion import Completion
-from castiron.generate.model import Model, Progress
+from castiron.generate.model import Model
 from castiron.generate.prompts import Prompt, Prompter
 from castiron.runtime.blueprint import Blueprint, LoadOptions
+
+_PASTE_SECONDS = 0.02  # Lines that follow sooner than this were pasted, and belong to the same turn.
 
 
 @command()
@@ -33,13 +36,14 @@ from castiron.runtime.blueprint import Blueprint, LoadOptions
 @option("--seed", type=int, help="Default: a fresh one.")
 @option("--stop", multiple=True, help="End at this text. May be repeated.")
 @option("--ignore-eos", is_flag=True, help="Go on past end tokens.")
-def run(source: str, options: LoadOptions, prompt: str | None, raw: bool, system: str | None, **settings: Any) -> None:
+@cache_options
+def run(source: str, prompt: str | None = None, raw: bool = False, system: str | None = None, **settings: Any) -> None:
     """Stream an answer to PROMPT, or chat.
 
     MODEL is a Hugging Face id or a folder. A PROMPT of - is read from standard input. Text goes to stdout;
     progress and speed go to stderr.
     """
-    blueprint = Blueprint.read(source, options)
+    blueprint = Blueprint.read(source, LoadOptions(**take(LoadOptions, settings)))
     prompter = Prompter(blueprint)
     chatting = prompter.text.has_chat_template and not raw
     if system is not None and not chatting:
@@ -79,15 +83,30 @@ def _lines() -> Iterator[str]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Gives `input` its line editing.
         print("Ctrl-D leaves, Ctrl-C stops an answer, and /clear forgets the chat.", file=sys.stderr)
-    with contextlib.suppress(EOFError):
-        while True:
-            if (line := input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")).strip():
-                yield line
+    while True:
+        try:
+            text = input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")
+            while sys.stdin.isatty() and select.select([sys.stdin], [], [], _PASTE_SECONDS)[0]:
+                text += "\n" + input()
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            print()
+        else:
+            if text.strip():
+                yield text
 
 
 def _answer(model: Model, prompt: Prompt, settings: dict[str, Any]) -> Completion:
     marks = [time.perf_counter()]
-    with _prompt_progress(lambda: marks.append(time.perf_counter())) as progress:
+    with progress_bar("Reading the prompt") as bar:
+
+        def progress(done: int, total: int) -> None:
+            marks.append(time.perf_counter())
+            bar(done, total)
+
         pieces = model.stream(prompt, on_progress=progress, **settings)
         try:
             while True:
@@ -106,25 +125,3 @@ def _answer(model: Model, prompt: Prompt, settings: dict[str, Any]) -> Completio
         notes.append("the context is full")
     print(f"[{'; '.join(notes)}; {model.device}]", file=sys.stderr)
     return completion
-
-
-@contextlib.contextmanager
-def _prompt_progress(on_done: Callable[[], None]) -> Iterator[Progress]:
-    """Shows a bar if the prompt takes more than one step."""
-    with contextlib.ExitStack() as shown:
-
-        @functools.cache
-        def show_bar(total: int) -> Callable[..., None]:
-            from rich import console, progress
-
-            bar = progress.Progress(console=console.Console(stderr=True), transient=True, redirect_stdout=False)
-            return functools.partial(bar.update, shown.enter_context(bar).add_task("Reading the prompt", total=total))
-
-        def report(done: int, total: int) -> None:
-            if done == total:
-                shown.close()
-                on_done()
-            elif sys.stderr.isatty():
-                show_bar(total)(completed=done)
-
-        yield report

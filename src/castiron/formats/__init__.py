@@ -34,3 +34,7 @@ def encode(values: Array, dtype: DType) -> Array:
     if dtype == BF16:
         (values,) = trace(round_to_bf16, 1).evaluate(NUMPY, values)
     return values.astype(dtype.item, copy=False)
+
+
+def rounded(values: Array, dtype: DType) -> Array:
+    return decode(encode(values, dtype))

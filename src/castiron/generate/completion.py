@@ -23,11 +23,11 @@ class Reader:
     def __init__(self, request: Request, tokenizer: Tokenizer | None, stop: Sequence[str]) -> None:
         self.request, self.prompt_tokens = request, len(request.tokens)
         self._text = TextStream(tokenizer, stop, request.tokens) if tokenizer else None
-        self._read, self._pieces = self.prompt_tokens, list[str]()
+        self._pieces: list[str] = []
         self.completion: Completion | None = None
 
     def has_news(self) -> bool:
-        return self.request.finish_reason is not None or len(self.request.tokens) > self._read
+        return self.request.finish_reason is not None or self.request.unread > 0
 
     def read(self) -> str:
         """The text that is new and safe to show. Sets `completion` once there will be no more."""
@@ -37,8 +37,8 @@ class Reader:
             raise CastironError(
                 "The model's logits are not finite. Its weights hold NaN or overflow; fetch them again."
             )
-        for token in request.tokens[self._read :]:
-            self._read += 1
+        for token in request.tokens[request.read :]:
+            request.read += 1
             if text and token not in request.end_ids:
                 self._pieces.append(text.push(token))
                 if text.stopped:
@@ -47,7 +47,7 @@ class Reader:
             self._pieces.append(text.flush())
             reason = request.finish_reason = "stop" if text.stopped else reason
         if reason:
-            tokens = request.tokens[self.prompt_tokens : self._read]
+            tokens = request.tokens[self.prompt_tokens : request.read]
             logprobs = request.logprobs[: len(tokens)]
             self.completion = Completion("".join(self._pieces), tokens, reason, logprobs, self.prompt_tokens)
         return "".join(self._pieces[seen:])

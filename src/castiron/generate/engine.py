@@ -1,8 +1,9 @@
 """Turns the scheduler's chunks into steps of the program, and the results into tokens."""
 
 import math
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple
 
 import numpy as np
@@ -13,17 +14,17 @@ from castiron.models.buffers import CACHE_TOKENS, OUTPUTS, SEATS, TOKENS
 from castiron.primitives import PAGE_TOKENS, Setting
 from castiron.runtime.program import Program
 
+_MOST_UNREAD = 16  # Tokens. Then a request whose caller has looked away gives up its place until it is back.
+
 
 class Engine:
     """Any number of threads may wait on requests. Whichever holds the lock steps for all of them."""
 
     def __init__(self, program: Program, known_ids: int, prefix_cache: bool) -> None:
         """Ids from `known_ids` up are spare rows of the embedding, and are never drawn."""
-        bounds = program.compiled.bounds
-        pool = PagePool(math.ceil(bounds[CACHE_TOKENS] / PAGE_TOKENS), prefix_cache)
-        self.program, self.scheduler = program, Scheduler(pool, bounds[SEATS], bounds[TOKENS], bounds[OUTPUTS])
+        self.program, self._prefix_cache, self._process = program, prefix_cache, os.getpid()
         self._lock = threading.Lock()
-        self._seated: dict[int, tuple[Request, int]] = {}  # By seat: who was there at the last step, and how far.
+        self._start_over()
         self._logits, self._history, self._page_table = program["logits"], program["history"], program["page_table"]
         # Between two steps the processor's caches are cold, and plain memory views cost far less than NumPy.
         self._token_ids, self._positions, self._seats, self._output_rows, self._next_tokens, self._next_logprobs = (
@@ -33,15 +34,39 @@ class Engine:
         allowed = program["allowed"].view(np.uint8)
         allowed[:] = np.packbits(np.arange(8 * allowed.shape[1]) < known_ids, bitorder="little")
 
-    def submit(self, request: Request) -> None:
+    def step_for(self, requests: Iterable[Request], ready: Callable[[], object]) -> None:
+        """Take a step that serves these requests, unless another thread's step has made the caller `ready`."""
+        if self._process != os.getpid():  # A thread that a fork left behind may have been in mid-step.
+            self._lock, self._process, self._unsettled = threading.Lock(), os.getpid(), True
+        with self._lock:
+            if self._unsettled:
+                self._start_over()
+            self._unsettled = True
+            for request in requests:
+                if request not in self._admitted:
+                    self._admit(request)
+            if not ready():
+                self._step()
+            self._unsettled = False
+
+    def _start_over(self) -> None:
+        """After an interruption, nothing about pages can be trusted. Callers bring their requests again."""
+        bounds = self.program.compiled.bounds
+        pool = PagePool(math.ceil(bounds[CACHE_TOKENS] / PAGE_TOKENS), self._prefix_cache)
+        self.scheduler = Scheduler(pool, bounds[SEATS], bounds[TOKENS], bounds[OUTPUTS])
+        self._admitted: set[Request] = set()
+        self._seated: dict[int, tuple[Request, int]] = {}  # By seat: who was there at the last step, and how far.
+        self._unsettled = False
+
+    def _admit(self, request: Request) -> None:
+        request.settle()
+        self._admitted.add(request)
         self.scheduler.waiting.append(request)
 
-    def step_unless(self, ready: Callable[[], object]) -> None:
-        with self._lock:
-            if not ready():  # Another thread's step may have done it.
-                self._step()
-
     def _step(self) -> None:
+        for request in [each for each in self._admitted if each.finish_reason or each.unread > _MOST_UNREAD]:
+            self.scheduler.remove(request)
+            self._admitted.remove(request)
         chunks = self.scheduler.schedule()
         tokens = outputs = 0
         for chunk in chunks:
@@ -75,12 +100,11 @@ class Engine:
             self.program["settings"][seat] = astuple(sampling)[: len(Setting)]
             self.program["seeds"][seat].view(np.uint64)[0] = int(sampling.seed) % 2**64
         if not stayed and sampling.penalized:
-            prompt_length, history = len(request.tokens) - len(request.logprobs), self._history[seat]
+            prompt_length, history = request.prompt_length, self._history[seat]
             history[:] = 0
             history[request.tokens[:prompt_length]] = 0.5
             np.add.at(history, request.tokens[prompt_length:], 1)
-        if not stayed or start % PAGE_TOKENS == 0 or stop - start > 1:
-            self._page_table[seat, : len(request.pages)] = request.pages
+        self._page_table[seat, : len(request.pages)] = request.pages
         self._seated[seat] = request, stop
 
     def _append(self, request: Request, token: int, logprob: float) -> None:
@@ -91,5 +115,4 @@ class Engine:
         request.tokens.append(token)
         if request.sampling.penalized:
             self._history[request.seat, token] += 1
-        if token in request.end_ids or len(request.tokens) == request.limit:
-            request.finish_reason = "stop" if token in request.end_ids else "length"
+        request.settle()

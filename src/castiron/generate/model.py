@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from castiron.checkpoints import locate
 from castiron.errors import CastironError
 from castiron.generate.completion import Completion, Reader
 from castiron.generate.engine import Engine
@@ -16,6 +15,7 @@ from castiron.generate.prompts import Prompt, Prompter
 from castiron.generate.scheduler import Request
 from castiron.ir.dtypes import Array
 from castiron.runtime.blueprint import Blueprint, LoadOptions
+from castiron.runtime.files import text_folder_of
 from castiron.text import Tokenizer
 
 Progress = Callable[[int, int], None]  # Gets how many of the prompt's tokens are done, and their number.
@@ -26,7 +26,7 @@ class Model:
 
     def __init__(self, blueprint: Blueprint, prompter: Prompter) -> None:
         self._prompter, self.program = prompter, blueprint.build()
-        self.config, self.context, self.tokenizer = blueprint.config, prompter.context, prompter.tokenizer
+        self.config, self.context, self.tokenizer = blueprint.files.config, prompter.context, prompter.tokenizer
         self.plan, self.device = self.program.compiled.plan, blueprint.compiled.backend.description
         self._max_batch = blueprint.options.max_batch
         known_ids = self.tokenizer.size if self.tokenizer else self.config.vocab
@@ -52,7 +52,7 @@ class Model:
 
     def generate_batch(self, prompts: Iterable[Prompt], *settings: Any, **named: Any) -> list[Completion]:
         """What `generate` gives for each prompt with these settings, computed together."""
-        if isinstance(prompts, str):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise CastironError("generate_batch takes a list of prompts. For one string, use generate.")
         readers = [self._prompter.reader(prompt, *settings, **named) for prompt in prompts]
         for _ in self._follow(readers):
@@ -94,14 +94,16 @@ class Model:
     def _follow(self, readers: list[Reader]) -> Generator[str, None, None]:
         """Run requests to their ends, and yield each one's new text after every step."""
         queued, active = iter(readers), list[Reader]()
+
+        def any_news() -> bool:
+            return any(reader.has_news() for reader in active)
+
         try:
             while True:
-                for reader in islice(queued, self._max_batch - len(active)):
-                    active.append(reader)
-                    self._engine.submit(reader.request)
+                active += islice(queued, self._max_batch - len(active))
                 if not active:
                     return
-                self._engine.step_unless(lambda: any(reader.has_news() for reader in active))
+                self._engine.step_for([each.request for each in active], any_news)
                 for reader in active:
                     yield reader.read() if reader.has_news() else ""
                 active[:] = [reader for reader in active if not reader.completion]
@@ -116,6 +118,7 @@ def load(
     weights: str | None = None,
     context: int | None = None,
     threads: int | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Model:
     """Compile a model, given by its Hugging Face id or its folder, and load its weights.
@@ -124,15 +127,17 @@ def load(
     weights: None keeps what is stored; "f32", "bf16", "f16" or "q8_0" converts while loading.
     context: the most tokens in one sequence. None is the model's limit, up to 8,192.
     threads: None is one for each physical core that the process may use.
+    adapter: a PEFT LoRA adapter's folder or id. `source` may also be one, and its base model is then loaded.
     options: cache_tokens, max_batch, chunk_tokens, prefix_cache, random_weights and guard; see docs/python.md.
     """
     if unknown := options.keys() - {field.name for field in fields(LoadOptions)}:
         raise CastironError(f"load has no option {min(unknown)!r}. Check its spelling.")
     blueprint = Blueprint.read(
-        source, LoadOptions(device=device, weights=weights, context=context, threads=threads, **options)
+        source,
+        LoadOptions(device=device, weights=weights, context=context, threads=threads, adapter=adapter, **options),
     )
     return Model(blueprint, Prompter(blueprint))
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
-    return Tokenizer(locate(source, weights=False))
+    return Tokenizer(text_folder_of(source))

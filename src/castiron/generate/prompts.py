@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from castiron.checkpoints import read_json
 from castiron.errors import CastironError, require_integer
 from castiron.generate.completion import Reader
 from castiron.generate.sampling import Sampling
 from castiron.generate.scheduler import Request
 from castiron.ir.dtypes import Array
-from castiron.models import Options
 from castiron.models.buffers import CONTEXT
 from castiron.runtime.blueprint import Blueprint
 from castiron.text import Message, Tokenizer
@@ -26,19 +24,17 @@ class Prompter:
     """A model's tokenizer, limits and generation defaults. It needs no weights."""
 
     def __init__(self, blueprint: Blueprint) -> None:
-        folder = self._folder = blueprint.folder
-        self.context, self.vocab = blueprint.compiled.bounds[CONTEXT], blueprint.config.vocab
-        self._longest_context = blueprint.config.max_context
-        self.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
-        paths = [folder / name for name in ("config.json", "generation_config.json")]
-        configs = [Options(read_json(path), str(path)) for path in paths if path.exists()]
-        self.sampling = Sampling.from_config(configs[-1])
-        self.end_ids = frozenset(self.tokenizer.end_ids if self.tokenizer else ()).union(*map(_end_ids, configs))
+        files = self._files = blueprint.files
+        self.context, self.vocab = blueprint.compiled.bounds[CONTEXT], files.config.vocab
+        self._longest_context = files.config.max_context
+        self.tokenizer = Tokenizer(files.text_folder) if (files.text_folder / "tokenizer.json").exists() else None
+        self.sampling = Sampling.from_config(files.generation_settings)
+        self.end_ids = frozenset(files.end_ids()).union(self.tokenizer.end_ids if self.tokenizer else ())
 
     @cached_property
     def text(self) -> Tokenizer:
         """The tokenizer, for uses that cannot do without."""
-        return self.tokenizer or Tokenizer(self._folder)
+        return self.tokenizer or Tokenizer(self._files.text_folder)
 
     def reader(
         self,
@@ -62,8 +58,8 @@ class Prompter:
             sampling=self.sampling.overridden(temperature=temperature, seed=seed, **sampling),
             end_ids=frozenset() if ignore_eos else self.end_ids,
         )
-        if request.limit == len(tokens):
-            request.finish_reason = "length"
+        if not isinstance(stop, Sequence | None):
+            raise CastironError(f"stop must be a string or a list of strings, not {stop!r:.40}.")
         return Reader(request, self.text if stop else self.tokenizer, stop or ())
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -98,11 +94,3 @@ class Prompter:
         return CastironError(
             f"The prompt has {size}, and the context holds {self.context:,} tokens. Shorten it{longer}."
         )
-
-
-def _end_ids(config: Options) -> list[int]:
-    value = config.values.get("eos_token_id")
-    ids = value if isinstance(value, list) else [] if value is None else [value]
-    if not all(isinstance(each, int) for each in ids):
-        config.refuse("eos_token_id", "it must be an id or a list of ids")
-    return ids

@@ -24,6 +24,21 @@ class Request:
     pages: list[int] = field(default_factory=list)
     seat: int = -1
 
+    def __post_init__(self) -> None:
+        self.prompt_length = self.read = len(self.tokens)  # The caller has seen the tokens up to `read`.
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.read
+
+    def settle(self) -> None:
+        """End the request if its tokens say so. This also mends one whose step was interrupted."""
+        del self.logprobs[len(self.tokens) - self.prompt_length :]
+        if self.logprobs and self.tokens[-1] in self.end_ids:
+            self.finish_reason = self.finish_reason or "stop"
+        elif len(self.tokens) == self.limit and not self.on_logits:
+            self.finish_reason = self.finish_reason or "length"
+
 
 class Chunk(NamedTuple):
     """A request's part of a step: positions `start` to `stop`, of which the last `outputs` get logits."""
@@ -44,8 +59,6 @@ class Scheduler:
         self._free_seats = list(reversed(range(seats)))
 
     def schedule(self) -> list[Chunk]:
-        for request in [each for each in self.running if each.finish_reason]:
-            self._unseat(request)
         chunks: list[Chunk] = []
         tokens, outputs = self._step_tokens, self._step_outputs
         while tokens and outputs and (len(chunks) < len(self.running) or self._admit()):
@@ -66,9 +79,13 @@ class Scheduler:
             self.pool.publish(request.tokens, request.pages, index)
         request.computed = chunk.stop
 
+    def remove(self, request: Request) -> None:
+        if request in self.running:
+            self._unseat(request)
+        else:
+            self.waiting.remove(request)
+
     def _admit(self) -> bool:
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
         if not self.waiting or not self._free_seats:
             return False
         request = self.waiting[0]

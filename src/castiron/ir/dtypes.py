@@ -25,5 +25,6 @@ class DType:
 F32 = DType("f32", np.dtype(np.float32))
 F16 = DType("f16", np.dtype(np.float16))
 BF16 = DType("bf16", np.dtype(np.uint16))  # NumPy lacks it, so arrays hold its bits.
+FLOATS = (F32, BF16)  # What activations can be.
 I32 = DType("i32", np.dtype(np.int32))
 U8 = DType("u8", np.dtype(np.uint8))

@@ -90,7 +90,7 @@ def _function(name: str) -> Callable[..., Expr]:
     return functools.partial(_apply, name)
 
 
-exp, erf, maximum, where = map(_function, ("exp", "erf", "maximum", "where"))
+exp, erf, sqrt, sigmoid, maximum, where = map(_function, ("exp", "erf", "sqrt", "sigmoid", "maximum", "where"))
 to_word = _function("to_word")  # Truncates a float to a signed integer.
 to_float = _function("to_float")  # Of a word taken as signed.
 bits_of, from_bits = _function("bits_of"), _function("from_bits")  # A float as a word, and back.
@@ -98,11 +98,33 @@ high_product = _function("high_product")  # The upper half of two words' unsigne
 
 
 @functools.cache
-def trace(function: Callable[..., Expr | Sequence[Expr]], arity: int) -> Formula:
+def trace(function: Callable[..., Term | Sequence[Term]], arity: int) -> Formula:
     tape = _Tape(arity)
     returned = function(*(Expr(tape, index) for index in range(arity)))
-    results = [returned] if isinstance(returned, Expr) else returned
+    terms = returned if isinstance(returned, Sequence) else [returned]
+    results = [each if isinstance(each, Expr) else tape.record("constant", each) for each in terms]
     return Formula(function.__name__, arity, tuple(tape.steps), tuple(each.index for each in results))
+
+
+def prune(formula: Formula) -> tuple[Formula, list[int]]:
+    """Drop the steps and the arguments that no result needs. Also gives the arguments that are left."""
+    needed = set(formula.results)
+    steps = dict(enumerate(formula.steps, formula.arity))
+    for index, (operation, *operands) in reversed(steps.items()):
+        if index in needed and operation != "constant":
+            needed.update(operands)
+    new = {old: index for index, old in enumerate(sorted(needed))}
+    kept = [steps[old] for old in new if old in steps]
+    renumbered = tuple(step if step[0] == "constant" else (step[0], *(new[i] for i in step[1:])) for step in kept)
+    arguments = [old for old in new if old not in steps]
+    return Formula(formula.name, len(arguments), renumbered, tuple(new[i] for i in formula.results)), arguments
+
+
+def replay(step: Step, values: Sequence[Term]) -> Term:
+    """Trace one step of another formula, whose earlier values are `values`."""
+    operation, *operands = step
+    result: Term = operands[0] if operation == "constant" else _apply(operation, *(values[i] for i in operands))
+    return result
 
 
 # What Python's own operators mean for any back end's values.
@@ -116,6 +138,8 @@ NUMPY: Operations = {
     **OPERATORS,
     "exp": np.exp,
     "erf": np.vectorize(math.erf, otypes=[np.float32]),
+    "sqrt": np.sqrt,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "maximum": np.maximum,
     "where": np.where,
     "to_word": lambda x: x.astype(np.int32).view(np.uint32),

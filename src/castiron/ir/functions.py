@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from castiron.ir.formula import Expr, erf, exp, maximum, to_float, to_word, where
+from castiron.ir.formula import Expr, erf, maximum, sigmoid, to_float, to_word, where
 
 Activation = Callable[[Expr], Expr]
 
@@ -17,12 +17,24 @@ def multiply(a: Expr, b: Expr) -> Expr:
     return a * b
 
 
+def zero(x: Expr) -> float:
+    return 0.0
+
+
+@functools.cache
+def times(factor: float) -> Activation:
+    def scale(x: Expr) -> Expr:
+        return x * factor
+
+    return scale
+
+
 def relu(x: Expr) -> Expr:
     return maximum(0.0, x)
 
 
 def silu(x: Expr) -> Expr:
-    return x / (1.0 + exp(-x))
+    return x * sigmoid(x)
 
 
 def gelu(x: Expr) -> Expr:
@@ -31,8 +43,8 @@ def gelu(x: Expr) -> Expr:
 
 def gelu_tanh(x: Expr) -> Expr:
     """x (1 + tanh(u)) / 2 with u = sqrt(2 / pi) (x + 0.044715 x^3), which is x sigmoid(2 u)."""
-    slope = -2 * math.sqrt(2 / math.pi)
-    return x / (1.0 + exp(x * (slope + slope * 0.044715 * (x * x))))
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * (slope + slope * 0.044715 * (x * x)))
 
 
 @functools.cache
@@ -47,6 +59,10 @@ def gated(activation: Activation) -> Callable[[Expr, Expr], Expr]:
 def rotate(first: Expr, second: Expr, cos: Expr, sin: Expr) -> tuple[Expr, Expr]:
     """RoPE on one pair of a head's values."""
     return first * cos - second * sin, second * cos + first * sin
+
+
+def rotate_back(first: Expr, second: Expr, cos: Expr, sin: Expr) -> tuple[Expr, Expr]:
+    return rotate(first, second, cos, -sin)
 
 
 def penalize(logit: Expr, history: Expr, repetition: Expr, presence: Expr, frequency: Expr) -> Expr:

@@ -1,5 +1,8 @@
 """Philox4x32-10 (Salmon et al., 2011): random words as a pure function of a counter and a key."""
 
+import functools
+from collections.abc import Callable
+
 from castiron.ir.formula import Expr, high_product, to_float
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -18,3 +21,34 @@ def uniform(position: Expr, seed_low: Expr, seed_high: Expr) -> Expr:
     """The number in [0, 1) that picks the token after `position`."""
     zero = position & 0
     return to_float(philox(position, zero, zero, zero, seed_low, seed_high)[0] >> 8) * 2.0**-24
+
+
+KEEP_ALL = 1 << 16
+
+
+def keep_threshold(rate: float) -> int:
+    """Dropout keeps an element whose 16-bit value is below this."""
+    return round((1 - rate) * KEEP_ALL)
+
+
+def keep_scale(threshold: int) -> float:
+    """The inverse of the probability that is realised, not of the one that was asked for, so there is no bias."""
+    return KEEP_ALL / threshold if threshold else 0.0
+
+
+@functools.cache
+def keep_bits(threshold: int) -> Callable[..., Expr]:
+    """The dropout mask of columns 32 `word` and on, a bit each. Resumed runs depend on this mapping: never change it.
+
+    Bit j of an element's value is the complement of its bit in random word j. Folding the sixteen words from the
+    lowest up compares 32 values with the threshold at once.
+    """
+
+    def keep(word: Expr, row: Expr, offset_low: Expr, offset_high: Expr, seed_low: Expr, seed_high: Expr) -> Expr:
+        calls = (philox(word * 4 + call, row, offset_low, offset_high, seed_low, seed_high) for call in range(4))
+        below = word & 0
+        for bit, random in enumerate(random for call in calls for random in call):
+            below = below | random if threshold >> bit & 1 else below & random
+        return below | 0xFFFFFFFF if threshold == KEEP_ALL else below
+
+    return keep

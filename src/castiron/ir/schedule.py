@@ -31,3 +31,11 @@ class Kernel(NamedTuple):
 class Schedule:
     graph: Graph
     kernels: list[Kernel]
+
+    def segments(self) -> dict[str, range]:
+        """Each segment's kernels."""
+        found: dict[str, range] = {}
+        for index, kernel in enumerate(self.kernels):
+            segment = kernel.nodes[0].segment
+            found[segment] = range(found.get(segment, [index])[0], index + 1)
+        return found

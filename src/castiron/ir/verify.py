@@ -1,9 +1,10 @@
 """The rules that every graph keeps, checked after tracing and after each pass."""
 
 from castiron.ir.buffers import BufferSpec, Role
+from castiron.ir.dtypes import BF16, F32
 from castiron.ir.graph import Graph, GraphError, require
 
-_GIVEN = (Role.INPUT, Role.WEIGHT, Role.STATE)  # They hold values before the first node runs.
+_GIVEN = (Role.INPUT, Role.WEIGHT, Role.GRAD, Role.STATE)  # They hold values before the first node runs.
 
 
 def verify(graph: Graph) -> None:
@@ -16,13 +17,18 @@ def verify(graph: Graph) -> None:
         if stale := [name for name in node.inputs if name not in ready]:
             why = "after it is overwritten" if stale[0] in defined else "before it is written"
             raise GraphError(f"{node.op.name} reads {stale[0]} {why}")
-        for name, result in zip(node.outputs, node.op.infer(*(graph.buffers[i] for i in node.inputs)), strict=True):
+        for name, (shape, dtype) in zip(node.outputs, node.op.infer(*graph.specs(node.inputs)), strict=True):
             spec = graph.buffers[name]
-            require(name not in defined and spec.role not in (Role.INPUT, Role.WEIGHT), "written twice", spec)
-            require((spec.shape, spec.dtype) == result, f"{node.op.name} gives {result}", spec)
+            given = spec.role in (Role.INPUT, Role.WEIGHT) and spec.alias_of is None
+            require(name not in defined and not given, "written twice", spec)
+            rounded = (dtype, spec.dtype, spec.role) == (F32, BF16, Role.ACTIVATION)
+            require(
+                spec.shape == shape and (spec.dtype == dtype or rounded),
+                f"{node.op.name} gives {dtype}{list(shape)}",
+                spec,
+            )
             defined.add(name)
-        if node.op.updates is not None:
-            ready.remove(node.inputs[node.op.updates])
+        ready.difference_update(node.inputs[index] for index in node.op.updates)
         ready.update(node.outputs)
     for spec in graph.buffers.values():
         require(spec.role is not Role.OUTPUT or spec.name in written, "nothing writes the output", spec)

@@ -1,16 +1,66 @@
 """The forward pass that the families share. Every activation is [tokens, width]."""
 
+from collections.abc import Sequence
+
+from castiron.errors import CastironError
 from castiron.ir.buffers import BufferSpec, Role
-from castiron.ir.functions import add, gated, multiply
+from castiron.ir.dims import Dim, fixed
+from castiron.ir.dtypes import I32
+from castiron.ir.functions import add, gated, multiply, times
+from castiron.ir.philox import KEEP_ALL, keep_threshold
 from castiron.models.buffers import CONTEXT
 from castiron.models.tracer import Tracer
-from castiron.primitives import Attention, CacheWrite, Gather, Matmul, Normalize, Rope, Sample
+from castiron.primitives import (
+    Attention,
+    CacheWrite,
+    CrossEntropy,
+    Draw,
+    Dropout,
+    DropoutMask,
+    Gather,
+    Matmul,
+    Normalize,
+    Rope,
+    Sample,
+    SelfAttention,
+)
+from castiron.primitives.dropout import SITE_BITS
+
+# Dropout's sites, numbered from 16 * (layer + 1); the embedding's is 0. Resumed runs depend on them: only append.
+SITES = ("attn_probs", "proj_output", "mlp_down_out", "wq", "wk", "wv", "wo", "mlp_gate_w", "mlp_up_w", "mlp_down_w")
+SITES_A_LAYER = 16
+
+
+def _draw(net: Tracer, site: str, rate: float | None) -> Draw | None:
+    number = 0 if net.layer is None else SITES_A_LAYER * (net.layer + 1) + SITES.index(site)
+    if not rate or keep_threshold(rate) == KEEP_ALL:
+        return None
+    if number >> SITE_BITS:
+        raise CastironError(f"Dropout can number {(1 << SITE_BITS) // SITES_A_LAYER - 1} layers at most. Set it to 0.")
+    return Draw(keep_threshold(rate), number)
+
+
+def dropout(net: Tracer, site: str, x: BufferSpec, rate: float | None) -> BufferSpec:
+    if not (draw := _draw(net, site, rate)):
+        return x
+    places = net["positions"], net["samples"], net["dropout_key"]
+    mask = net.apply(f"{site}_mask", DropoutMask(draw, fixed(x.shape[1])), *places)
+    return net.apply(f"{site}_dropped", Dropout(draw.scale), x, mask)
 
 
 def linear(net: Tracer, name: str, x: BufferSpec, weight: str, bias: str) -> BufferSpec:
-    if net.get(bias) is None:
-        return net.apply(name, Matmul(), x, net[weight])
-    return net.map(name, add, net.apply(f"{name}_product", Matmul(), x, net[weight]), net[bias])
+    terms = [net[bias]] if net.get(bias) else []
+    if net.config.lora and (down := net.get(f"{weight}_lora_a")):
+        owner = net.graph.buffers[net.graph.owner(down.name)].short_name.removesuffix("_lora_a")
+        if not net.get(f"{owner}_lora_scaled"):  # The parts of one stored weight share it.
+            narrow = net.apply(f"{owner}_lora_hidden", Matmul(), dropout(net, owner, x, net.config.dropout.lora), down)
+            net.map(f"{owner}_lora_scaled", times(net.config.lora.scale), narrow)
+        terms.append(net.apply(f"{weight}_lora_out", Matmul(), net[f"{owner}_lora_scaled"], net[f"{weight}_lora_b"]))
+    names = [*(f"{name}_product", f"{name}_biased")[: len(terms)], name]
+    y = net.apply(names[0], Matmul(), x, net[weight])
+    for each, term in zip(names[1:], terms, strict=True):
+        y = net.map(each, add, y, term)
+    return y
 
 
 def norm(net: Tracer, prefix: str, x: BufferSpec) -> BufferSpec:
@@ -25,11 +75,17 @@ def attention(net: Tracer, x: BufferSpec) -> BufferSpec:
     if turns := net.get("rope_turns"):
         q = net.apply("q_rope", Rope(net.config.head_dim), q, turns)
         k = net.apply("k_rope", Rope(net.config.head_dim), k, turns)
-    places = net["positions"], net["seats"], net["page_table"]
-    keys = net.apply("k_cache_written", CacheWrite(), k, net["k_cache"], *places)
-    values = net.apply("v_cache_written", CacheWrite(), v, net["v_cache"], *places)
-    op = Attention(net.config.attention_scale(net.layer or 0), CONTEXT)
-    mixed = net.apply("attn_output attn_scores attn_probs", op, q, keys, values, *places)
+    scale = net.config.attention_scale(net.layer or 0)
+    if net.get("k_cache"):
+        places = [net[name] for name in ("positions", "seats", "page_table")]
+        keys = net.apply("k_cache_written", CacheWrite(), k, net["k_cache"], *places)
+        values = net.apply("v_cache_written", CacheWrite(), v, net["v_cache"], *places)
+        mixed = net.apply("attn_output attn_scores attn_probs", Attention(scale, CONTEXT), q, keys, values, *places)
+    else:
+        places = [net[name] for name in ("positions", "lengths", "samples", "dropout_key")]
+        draw = _draw(net, "attn_probs", net.config.dropout.attention)
+        op = SelfAttention(scale, net.config.head_dim, net.attention_dtype, draw)
+        mixed = net.apply("attn_output attn_log_sums", op, q, k, v, *places)
     projected = linear(net, "proj_output", mixed, "wo", "bo")
     net.alias("attn_out", mixed)
     net.alias("proj_out", projected)
@@ -45,22 +101,38 @@ def mlp(net: Tracer, x: BufferSpec) -> BufferSpec:
 
 
 def pre_norm_layer(net: Tracer, x: BufferSpec) -> BufferSpec:
-    x = net.map("residual1", add, x, attention(net, norm(net, "ln1", x)))
-    return net.map("residual2", add, x, mlp(net, norm(net, "ln2", x)))
+    rate = net.config.dropout.residual
+    x = net.map("residual1", add, x, dropout(net, "proj_output", attention(net, norm(net, "ln1", x)), rate))
+    return net.map("residual2", add, x, dropout(net, "mlp_down_out", mlp(net, norm(net, "ln2", x)), rate))
 
 
 def embed(net: Tracer) -> BufferSpec:
     x = net.apply("embedded_tokens", Gather(), net["token_embedding"], net["token_ids"])
     if table := net.get("rope_table"):
         net.apply("rope_turns", Gather(), table, net["positions"])
-        return x
-    learned = net.apply("embedded_positions", Gather(), net["position_embedding"], net["positions"])
-    return net.map("embedded", add, x, learned)
+    else:
+        x = net.map(
+            "embedded", add, x, net.apply("embedded_positions", Gather(), net["position_embedding"], net["positions"])
+        )
+    return dropout(net, "embedded", x, net.config.dropout.embedding)
+
+
+# Rounding the head's input to 8 bits would cost as much accuracy as rounding every weight in the model.
+_HEAD = Matmul(precise=True)
+
+
+def loss(net: Tracer, x: BufferSpec, chunks: Sequence[Dim]) -> None:
+    """The predicting tokens are taken a chunk at a time, so the full logits never exist."""
+    x = norm(net, "final", x)
+    for index, size in enumerate(chunks):
+        rows, targets = (BufferSpec(f"{name}{index}", Role.INPUT, (size,), I32) for name in ("loss_rows", "targets"))
+        net.graph.declare([rows, targets])
+        logits = net.apply(f"logits{index}", _HEAD, net.apply(f"predictors{index}", Gather(), x, rows), net["lm_head"])
+        net.apply(f"losses{index} log_sums{index}", CrossEntropy(), logits, targets, role=Role.OUTPUT)
 
 
 def predict(net: Tracer, x: BufferSpec) -> None:
     x = net.apply("final_input", Gather(), x, net["output_rows"])
-    # Rounding the head's input to 8 bits would cost as much accuracy as rounding every weight in the model.
-    logits = net.apply("logits", Matmul(precise=True), norm(net, "final", x), net["lm_head"], role=Role.OUTPUT)
+    logits = net.apply("logits", _HEAD, norm(net, "final", x), net["lm_head"], role=Role.OUTPUT)
     inputs = ("output_rows", "positions", "seats", "settings", "seeds", "history", "allowed")
     net.apply("next_tokens next_logprobs", Sample(), logits, *(net[name] for name in inputs), role=Role.OUTPUT)

@@ -6,20 +6,20 @@ import numpy as np
 
 from castiron.ir.buffers import BufferSpec, Mode, Role, Scope
 from castiron.ir.dims import Dim, Sizes
-from castiron.ir.dtypes import I32, DType
+from castiron.ir.dtypes import F32, I32, DType
 from castiron.models.config import Config
 from castiron.primitives import PAGE_TOKENS, Setting
 
 # Fixed by the config.
 VOCAB, EMBED, HIDDEN, POSITIONS = map(Dim, ("vocab", "embed", "hidden", "positions"))
-HEADS, KV_HEADS, HEAD_DIM = map(Dim, ("heads", "kv_heads", "head_dim"))
+HEADS, KV_HEADS, HEAD_DIM, RANK = map(Dim, ("heads", "kv_heads", "head_dim", "rank"))
 # Fixed at load, yet left symbolic so that the same kernels serve every setting.
 CONTEXT, CACHE_TOKENS, SEATS = map(Dim, ("context", "cache_tokens", "seats"))
 # New at each step: its tokens, and those of them that get logits.
 TOKENS, OUTPUTS = map(Dim, ("tokens", "outputs"))
 
 # Stand-ins for the types that are chosen at load.
-MATRIX, CACHE = DType("matrix", np.dtype(np.void)), DType("cache", np.dtype(np.void))
+MATRIX, ADAPTER, CACHE = (DType(name, np.dtype(np.void)) for name in ("matrix", "adapter", "cache"))
 
 
 def config_sizes(config: Config) -> Sizes:
@@ -31,11 +31,20 @@ def config_sizes(config: Config) -> Sizes:
         HEADS: config.heads,
         KV_HEADS: config.kv_heads,
         HEAD_DIM: config.head_dim,
+        RANK: config.lora.rank if config.lora else 0,
     }
 
 
 def generating(config: Config, mode: Mode) -> bool:
     return mode is Mode.GENERATE
+
+
+def training(config: Config, mode: Mode) -> bool:
+    return mode is Mode.TRAIN
+
+
+def has_lora(config: Config, mode: Mode) -> bool:
+    return config.lora is not None
 
 
 def uses_rope(config: Config, mode: Mode) -> bool:
@@ -85,9 +94,13 @@ _cache = partial(BufferSpec, role=Role.STATE, scope=Scope.LAYER, dtype=CACHE, co
 DECODER: tuple[BufferSpec, ...] = (
     _input("token_ids", shape=(TOKENS,)),
     _input("positions", shape=(TOKENS,)),
-    _input("seats", shape=(TOKENS,)),
-    _input("page_table", shape=(SEATS, CONTEXT.ceil_div(PAGE_TOKENS))),
-    _input("output_rows", shape=(OUTPUTS,)),
+    _input("lengths", shape=(TOKENS,), condition=training),
+    _input("samples", shape=(TOKENS,), condition=training),
+    _input("dropout_key", shape=(3,), condition=training),
+    _input("loss_scale", shape=(1,), dtype=F32, condition=training),
+    _input("seats", shape=(TOKENS,), condition=generating),
+    _input("page_table", shape=(SEATS, CONTEXT.ceil_div(PAGE_TOKENS)), condition=generating),
+    _input("output_rows", shape=(OUTPUTS,), condition=generating),
     _sampler_input("settings", shape=(SEATS, len(Setting))),
     _sampler_input("seeds", shape=(SEATS, 2), dtype=I32),
     _sampler_input("history", shape=(SEATS, VOCAB)),

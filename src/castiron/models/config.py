@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from castiron.errors import CastironError
 from castiron.ir import functions
 from castiron.models.rope import Rotation
 
 MAX_LAYERS, MAX_HEADS, MAX_HEAD_DIM, MAX_VOCAB, MAX_POSITIONS = 1024, 256, 512, 2**22, 2**24
+MAX_GROUP_VALUES = 16384  # Attention keeps those of a token on the stack.
 
 ACTIVATIONS: dict[str, functions.Activation] = {
     "gelu": functions.gelu,
@@ -18,6 +20,25 @@ ACTIVATIONS: dict[str, functions.Activation] = {
     "silu": functions.silu,
     "swish": functions.silu,
 }
+
+
+class DropoutRates(NamedTuple):
+    """None where the model has no such dropout."""
+
+    embedding: float | None = None
+    attention: float | None = None
+    residual: float | None = None
+    lora: float | None = None
+
+
+NO_DROPOUT = DropoutRates()
+
+
+class Lora(NamedTuple):
+    """Adds scale * B A to a linear layer's weight."""
+
+    rank: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -39,10 +60,17 @@ class Config:
     gated_mlp: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    lora: Lora | None = None
+    dropout: DropoutRates = NO_DROPOUT  # In training.
+    initial_deviation: Callable[[str], float] = lambda weight: 0.02  # Of a matrix that starts at random.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise CastironError(f"config.json has {self.heads} heads, which {self.kv_heads} key heads cannot share.")
+        if self.heads // self.kv_heads * self.head_dim > MAX_GROUP_VALUES:
+            raise CastironError(
+                f"config.json gives one key head over {MAX_GROUP_VALUES:,} query values, which is too many."
+            )
         if not 0 < self.head_dim <= MAX_HEAD_DIM or (self.rotation and self.head_dim % 2):
             raise CastironError(
                 f"config.json gives heads of size {self.head_dim}: it must be 1 to {MAX_HEAD_DIM}, and even for RoPE."

@@ -1,7 +1,9 @@
 """GPT-2: LayerNorm, biases everywhere and learned positions. Its checkpoints store matrices transposed."""
 
-from castiron.models.config import ACTIVATIONS, MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB, Config
-from castiron.models.family import Family, Source
+import math
+
+from castiron.models.config import ACTIVATIONS, MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB, Config, DropoutRates
+from castiron.models.family import Family, Naming, Source
 from castiron.models.options import Options
 
 
@@ -12,11 +14,17 @@ def read_config(options: Options) -> Config:
         options.refuse("n_head", f"it must divide n_embd, which is {embed}")
     scale = (embed // heads) ** -0.5 if options.flag("scale_attn_weights", True) else 1.0
     by_layer = options.flag("scale_attn_by_inverse_layer_idx", False)
+    layers = options.size("n_layer", limit=MAX_LAYERS)
+
+    def initial_deviation(weight: str) -> float:
+        joins_residual = weight in ("wo", "mlp_down_w")
+        return options.positive("initializer_range", 0.02) / math.sqrt(2 * layers if joins_residual else 1)
+
     return Config(
         vocab=options.size("vocab_size", limit=MAX_VOCAB),
         embed=embed,
         hidden=options.size("n_inner", 4 * embed),
-        layers=options.size("n_layer", limit=MAX_LAYERS),
+        layers=layers,
         heads=heads,
         kv_heads=heads,
         head_dim=embed // heads,
@@ -28,11 +36,12 @@ def read_config(options: Options) -> Config:
         layer_norm=True,
         attention_bias=True,
         mlp_bias=True,
+        dropout=DropoutRates(*(options.rate(f"{place}_pdrop", 0.1) for place in ("embd", "attn", "resid"))),
+        initial_deviation=initial_deviation,
     )
 
 
-FAMILY = Family(
-    read_config,
+_NAMING = Naming(
     prefix="transformer.",
     sources={
         "token_embedding": Source("wte.weight"),
@@ -49,7 +58,8 @@ FAMILY = Family(
         "mlp_down_b": Source("h.{}.mlp.c_proj.bias"),
         "final_gamma": Source("ln_f.weight"),
         "final_beta": Source("ln_f.bias"),
-        "lm_head": Source("lm_head.weight"),
+        "lm_head": Source("lm_head.weight", prefixed=False),
     },
     leftovers=r".*\.attn\.(masked_)?bias",
 )
+FAMILY = Family(read_config, _NAMING)

@@ -1,7 +1,16 @@
 """Llama and its kin, such as SmolLM2: RMSNorm, RoPE, grouped key heads and a gated MLP."""
 
-from castiron.models.config import ACTIVATIONS, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB, Config
-from castiron.models.family import Family, Source
+from castiron.models.config import (
+    ACTIVATIONS,
+    MAX_HEAD_DIM,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_POSITIONS,
+    MAX_VOCAB,
+    Config,
+    DropoutRates,
+)
+from castiron.models.family import Family, Naming, Source
 from castiron.models.options import Options
 from castiron.models.rope import read_rotation
 
@@ -27,11 +36,12 @@ def read_config(options: Options) -> Config:
         gated_mlp=True,
         attention_bias=options.flag("attention_bias", False),
         mlp_bias=options.flag("mlp_bias", False),
+        dropout=DropoutRates(attention=options.rate("attention_dropout")),
+        initial_deviation=lambda weight: options.positive("initializer_range", 0.02),
     )
 
 
-FAMILY = Family(
-    read_config,
+_NAMING = Naming(
     prefix="model.",
     sources={
         "token_embedding": Source("embed_tokens.weight"),
@@ -42,7 +52,8 @@ FAMILY = Family(
         **{f"mlp_{x}_w": Source(f"layers.{{}}.mlp.{x}_proj.weight") for x in ("gate", "up", "down")},
         **{f"mlp_{x}_b": Source(f"layers.{{}}.mlp.{x}_proj.bias") for x in ("gate", "up", "down")},
         "final_gamma": Source("norm.weight"),
-        "lm_head": Source("lm_head.weight"),
+        "lm_head": Source("lm_head.weight", prefixed=False),
     },
     leftovers=r".*rotary_emb\.inv_freq",
 )
+FAMILY = Family(read_config, _NAMING)

@@ -39,6 +39,12 @@ class Options:
             self.refuse(key, "it must be a number above 0")
         return float(value)
 
+    def rate(self, key: str, default: float = 0.0) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 <= value <= 1:
+            self.refuse(key, "it must be a number from 0 to 1")
+        return float(value)
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from castiron.ir.buffers import BufferSpec, Role, Scope, full_name
+from castiron.ir.dtypes import F32, DType
 from castiron.ir.formula import Expr, trace
 from castiron.ir.graph import Graph, Primitive
 from castiron.models.config import Config
@@ -17,6 +18,7 @@ class Tracer:
     graph: Graph
     config: Config
     layer: int | None = None
+    attention_dtype: DType = F32  # Of its products, where no cache decides that.
 
     def at_layer(self, layer: int) -> "Tracer":
         return replace(self, layer=layer)

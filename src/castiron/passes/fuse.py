@@ -3,54 +3,69 @@
 1. Products of one input share a kernel (QKV; gate and up).
 2. An element-wise node or a scatter joins the kernel that makes its latest input, as an epilogue.
 3. Row work whose only use is as the input of one kernel's products becomes its prologue.
+
+A node that needs nothing from its segment, such as a dropout mask, runs just before its first reader's kernel, and
+so never stands in the way of these rules.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 
 from castiron.ir.graph import Graph, Node, Pattern
 from castiron.ir.schedule import Kernel, Schedule
 
 _ROW_WORK = (Pattern.ROW, Pattern.ELEMENTWISE)
+_HOSTS = (Pattern.PRODUCT, Pattern.HEADWISE, *_ROW_WORK)
+_GUESTS = (Pattern.ELEMENTWISE, Pattern.HEADWISE, Pattern.SCATTER)
+
+Readers = dict[str, list[Node]]
 
 
 @dataclass(eq=False)
 class _Group:
     order: int
     cores: list[Node]
-    epilogue: list[Node]
-
-    @property
-    def pattern(self) -> Pattern:
-        return self.cores[0].op.pattern
+    epilogue: list[Node] = field(default_factory=list)
+    prologue: list[Node] = field(default_factory=list)
 
 
 def fuse(graph: Graph) -> Schedule:
-    readers = graph.readers()
-    groups, home = _group(graph)
-    prologues: dict[_Group, list[Node]] = {}
-    kernels = []
-    for group in groups:
-        kernel = _kernel(graph, readers, [*prologues.get(group, ()), *group.cores, *group.epilogue])
-        if group.pattern in _ROW_WORK and len(kernel.writes) == 1 and graph.buffers[kernel.name].role.transient:
-            users = readers[kernel.name]
-            products = all(user.op.pattern is Pattern.PRODUCT and user.inputs[1] != kernel.name for user in users)
-            if products and len(homes := {home[user.outputs[0]] for user in users}) == 1:
-                prologues[homes.pop()] = list(kernel.nodes)
-                continue
-        kernels.append(kernel)
+    readers, kernels = graph.readers(), list[Kernel]()
+    for _, members in groupby(graph.nodes, lambda node: node.segment):
+        nodes = list(members)
+        floating = _floating(graph, nodes)
+        groups, home = _group(graph, [node for node in nodes if node.outputs[0] not in floating])
+        for group in groups:
+            kernel = _kernel(graph, readers, [*group.prologue, *group.cores, *group.epilogue])
+            if host := _host_for_prologue(graph, readers, kernel, home):
+                host.prologue = list(kernel.nodes)
+            else:
+                kernels += [_kernel(graph, readers, [floating.pop(name)]) for name in kernel.reads if name in floating]
+                kernels.append(kernel)
+        kernels += [_kernel(graph, readers, [node]) for node in floating.values()]
     return Schedule(graph, kernels)
 
 
-def _group(graph: Graph) -> tuple[list[_Group], dict[str, _Group]]:
+def _floating(graph: Graph, nodes: list[Node]) -> dict[str, Node]:
+    changed = {graph.owner(name) for node in nodes for name in node.outputs}
+    return {
+        node.outputs[0]: node
+        for node in nodes
+        if node.op.pattern is Pattern.OPAQUE
+        and len(node.outputs) == 1
+        and changed.isdisjoint(map(graph.owner, node.inputs))
+    }
+
+
+def _group(graph: Graph, nodes: list[Node]) -> tuple[list[_Group], dict[str, _Group]]:
     """Apply the first two rules. Also gives the group that writes each buffer."""
     groups: list[_Group] = []
     home: dict[str, _Group] = {}
     last_read: dict[str, int] = {}
     products: dict[object, _Group] = {}
-    for node in graph.nodes:
-        earliest = max((home[name].order for name in node.inputs if name in home), default=-1)
-        if node.op.updates is not None:
-            earliest = max(earliest, last_read.get(node.inputs[node.op.updates], -1))
+    for node in nodes:
+        after = [home[name].order for name in node.inputs if name in home]
+        earliest = max([-1, *after, *(last_read.get(node.inputs[index], -1) for index in node.op.updates)])
         # One kernel's products read their input in one packed form, which the op and the weights' type decide.
         is_product = node.op.pattern is Pattern.PRODUCT
         kin = (node.op, node.inputs[0], graph.buffers[node.inputs[1]].dtype) if is_product else None
@@ -61,7 +76,7 @@ def _group(graph: Graph) -> tuple[list[_Group], dict[str, _Group]]:
             group = groups[earliest]
             group.epilogue.append(node)
         else:
-            group = _Group(len(groups), [node], [])
+            group = _Group(len(groups), [node])
             groups.append(group)
             if kin:
                 products[kin] = group
@@ -72,19 +87,28 @@ def _group(graph: Graph) -> tuple[list[_Group], dict[str, _Group]]:
 
 def _follows(graph: Graph, node: Node, group: _Group, home: dict[str, _Group]) -> bool:
     """Whether `node` can run on each piece of the group's output as soon as that piece exists."""
-    if node.op.pattern not in (Pattern.ELEMENTWISE, Pattern.SCATTER):
-        return False
-    from_group = [name for name in node.inputs if home.get(name) is group]
-    in_step = all(graph.buffers[name].shape == graph.buffers[node.inputs[0]].shape for name in from_group)
-    return bool(from_group) and in_step and group.pattern in (Pattern.PRODUCT, *_ROW_WORK)
+    shapes = {graph.buffers[name].shape for name in node.inputs if home.get(name) is group}
+    walked = node.inputs[0] if node.op.pattern is Pattern.SCATTER else node.outputs[0]
+    fits = node.op.pattern in _GUESTS and group.cores[0].op.pattern in _HOSTS
+    return fits and shapes == {graph.buffers[walked].shape}
 
 
-def _kernel(graph: Graph, readers: dict[str, list[Node]], nodes: list[Node]) -> Kernel:
+def _host_for_prologue(graph: Graph, readers: Readers, kernel: Kernel, home: dict[str, _Group]) -> _Group | None:
+    row_work = all(node.op.pattern in _ROW_WORK and not node.op.updates for node in kernel.nodes)
+    if not row_work or len(kernel.writes) != 1 or not graph.buffers[kernel.name].role.transient:
+        return None
+    users = readers[kernel.name]
+    hosts = {home.get(user.outputs[0]) for user in users}
+    welcome = all(user.op.takes_prologue and kernel.name not in user.inputs[1:] for user in users)
+    return hosts.pop() if welcome and len(hosts) == 1 else None
+
+
+def _kernel(graph: Graph, readers: Readers, nodes: list[Node]) -> Kernel:
     made = dict.fromkeys(name for node in nodes for name in node.outputs)
     reads = dict.fromkeys(name for node in nodes for name in node.inputs if name not in made)
     writes = [
-        name
-        for name in made
-        if not graph.buffers[name].role.transient or any(user.outputs[0] not in made for user in readers[name])
+        spec.name
+        for spec in graph.specs(made)
+        if not spec.role.transient or spec.alias_of or any(user.outputs[0] not in made for user in readers[spec.name])
     ]
     return Kernel(tuple(nodes), tuple(reads), tuple(writes))

@@ -7,7 +7,7 @@ from castiron.ir.buffers import Role
 from castiron.ir.graph import Graph, Node, Pattern
 from castiron.primitives import Gather
 
-_ROW_BY_ROW = (Pattern.ELEMENTWISE, Pattern.ROW, Pattern.PRODUCT)
+_ROW_BY_ROW = (Pattern.ELEMENTWISE, Pattern.HEADWISE, Pattern.ROW, Pattern.PRODUCT)
 
 
 def narrow(graph: Graph) -> Graph:

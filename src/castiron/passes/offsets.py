@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 _CLOSE_ENOUGH = 1.02  # Of the largest live set, below which no packing can go.
-_ATTEMPTS = 64
+_PLACEMENTS = 10_000  # Further attempts stop once this many blocks have been placed.
 
 
 class Block(NamedTuple):
@@ -32,7 +32,7 @@ def pack(blocks: Sequence[Block]) -> list[int]:
     bound = largest_live_set(blocks)
     order = sorted(range(len(blocks)), key=lambda i: (-blocks[i].size, blocks[i].first))
     attempts: list[tuple[int, list[int]]] = []
-    while len(attempts) < _ATTEMPTS:
+    while len(attempts) * len(blocks) < _PLACEMENTS:
         offsets = _lowest_gaps(blocks, order)
         ends = [offset + block.size for offset, block in zip(offsets, blocks, strict=True)]
         attempts.append((max(ends, default=0), offsets))
@@ -44,16 +44,14 @@ def pack(blocks: Sequence[Block]) -> list[int]:
 
 def _lowest_gaps(blocks: Sequence[Block], order: Sequence[int]) -> list[int]:
     offsets = [0] * len(blocks)
-    taken: dict[int, list[tuple[int, int]]] = {}  # The spans in use at each time.
-    for index in order:
+    firsts, lasts, starts, ends = placed = np.zeros((4, len(blocks)), np.int64)  # Kept in order of start.
+    for count, index in enumerate(order):
         size, first, last = blocks[index]
-        times = [taken.setdefault(time, []) for time in range(first, last + 1)]
-        offset = 0
-        for start, end in sorted(set().union(*times)):
-            if start - offset >= size:
-                break
-            offset = max(offset, end)
-        offsets[index] = offset
-        for spans in times:
-            spans.append((offset, offset + size))
+        rivals = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first))
+        floors = np.maximum.accumulate(np.append(0, ends[rivals]))
+        fits = np.append(starts[rivals] - floors[:-1] >= size, True)
+        offsets[index] = offset = int(floors[fits.argmax()])
+        at = starts[:count].searchsorted(offset)
+        placed[:, at + 1 : count + 1] = placed[:, at:count]
+        placed[:, at] = first, last, offset, offset + size
     return offsets

@@ -1,21 +1,37 @@
-"""The operations that graphs are made of: one file for each family, with its shapes and its meaning in NumPy."""
+"""The operations that graphs are made of: one file for each family, with shapes, NumPy meaning and gradient."""
 
 from castiron.primitives.attention import PAGE_TOKENS, Attention, CacheWrite
-from castiron.primitives.elementwise import Map, Rope
-from castiron.primitives.gather import Gather
-from castiron.primitives.matmul import Matmul
-from castiron.primitives.normalize import Normalize
+from castiron.primitives.dropout import Draw, Dropout, DropoutMask
+from castiron.primitives.elementwise import SCALAR, AddRows, AddSquares, Map, Rope
+from castiron.primitives.gather import AddAt, Gather
+from castiron.primitives.loss import CrossEntropy, CrossEntropyGradient
+from castiron.primitives.matmul import Matmul, Pack
+from castiron.primitives.normalize import Normalize, NormalizeGradient
 from castiron.primitives.sample import Sample, Setting
+from castiron.primitives.self_attention import SelfAttention, SelfAttentionGradient
 
 __all__ = [
     "PAGE_TOKENS",
+    "SCALAR",
+    "AddAt",
+    "AddRows",
+    "AddSquares",
     "Attention",
     "CacheWrite",
+    "CrossEntropy",
+    "CrossEntropyGradient",
+    "Draw",
+    "Dropout",
+    "DropoutMask",
     "Gather",
     "Map",
     "Matmul",
     "Normalize",
+    "NormalizeGradient",
+    "Pack",
     "Rope",
     "Sample",
+    "SelfAttention",
+    "SelfAttentionGradient",
     "Setting",
 ]

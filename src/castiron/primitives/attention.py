@@ -33,7 +33,7 @@ class CacheWrite(Primitive):
     """Inputs: values [tokens, kv_heads * head_dim], the cache, and the places."""
 
     pattern = Pattern.SCATTER
-    updates = 1
+    updates = (1,)
 
     def infer(self, *inputs: BufferSpec) -> list[Result]:
         values, cache, *places = inputs

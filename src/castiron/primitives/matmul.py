@@ -1,31 +1,76 @@
-"""The matrix product."""
+"""The matrix product, and the packing of its right operand."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from castiron import formats
 from castiron.ir.buffers import BufferSpec
-from castiron.ir.dtypes import F32, Array
-from castiron.ir.graph import Pattern, Primitive, Result, require
+from castiron.ir.dtypes import BF16, F32, Array, DType
+from castiron.ir.graph import Backward, Pattern, Primitive, Result, Specs, require
+
+Sized = tuple[Any, ...]  # A shape, symbolic or not.
 
 
 @dataclass(frozen=True)
 class Matmul(Primitive):
-    """x [rows, depth] times the transpose of weight [columns, depth].
+    """left [rows, depth] times the transpose of right [columns, depth]. Either may be given transposed.
 
-    Sums are f32. A back end may round x to the weight's precision first, but if `precise`, not below 16 bits.
+    Sums are f32. A back end may round left to right's precision first, but if `precise`, not below 16 bits.
     """
 
     precise: bool = False
+    left_transposed: bool = False
+    right_transposed: bool = False
     pattern = Pattern.PRODUCT
 
+    @property
+    def takes_prologue(self) -> bool:
+        return not self.left_transposed
+
+    def _oriented(self, left: Sized, right: Sized) -> tuple[Sized, Sized]:
+        return left[:: -1 if self.left_transposed else 1], right[:: -1 if self.right_transposed else 1]
+
     def infer(self, *inputs: BufferSpec) -> list[Result]:
-        x, weight = inputs
-        require(len(x.shape) == 2 and x.shape[1:] == weight.shape[1:], "matmul needs equal depths", x, weight)
-        return [Result((x.shape[0], weight.shape[0]), F32)]
+        left, right = self._oriented(*(each.shape for each in inputs))
+        require(len(left) == 2 and left[1:] == right[1:], "matmul needs equal depths", *inputs)
+        return [Result((left[0], right[0]), F32)]
 
     def compute(self, *inputs: Array) -> list[Array]:
-        x, weight = inputs
-        return [x @ weight.T]
+        left, right = inputs
+        return [(left.T if self.left_transposed else left) @ (right if self.right_transposed else right.T)]
+
+    def gradient(self, back: Backward, inputs: Specs, outputs: Specs, incoming: BufferSpec) -> None:
+        left, right = inputs
+        require(not self.left_transposed and not self.right_transposed, "only a plain product has a gradient", *inputs)
+        if back.wants(right):
+            back.add(right, *back.apply(Matmul(left_transposed=True, right_transposed=True), incoming, left))
+        if back.wants(left):
+            back.add(left, *back.apply(Matmul(right_transposed=True), incoming, right))
+
+    def rounded_inputs(self, *inputs: BufferSpec) -> Sequence[int]:
+        return [0] if inputs[1].dtype == BF16 else []
 
     def flops(self, *inputs: tuple[int, ...]) -> int:
-        (rows, depth), (columns, _) = inputs
-        return 2 * rows * depth * columns
+        (rows, depth), (columns, _) = self._oriented(*inputs)
+        return int(2 * rows * depth * columns)
+
+
+@dataclass(frozen=True)
+class Pack(Primitive):
+    """A matrix, or its transpose, as the right operand of products: in `dtype` and the back end's layout."""
+
+    dtype: DType
+    transposed: bool
+
+    def infer(self, *inputs: BufferSpec) -> list[Result]:
+        (matrix,) = inputs
+        require(len(matrix.shape) == 2, "pack takes a matrix", matrix)
+        return [Result(matrix.shape[:: -1 if self.transposed else 1], self.dtype)]
+
+    def compute(self, *inputs: Array) -> list[Array]:
+        (matrix,) = inputs
+        return [formats.rounded(matrix.T if self.transposed else matrix, self.dtype)]
+
+    def rounded_inputs(self, *inputs: BufferSpec) -> Sequence[int]:
+        return [0] if self.dtype == BF16 else []

@@ -6,7 +6,7 @@ import numpy as np
 
 from castiron.ir.buffers import BufferSpec
 from castiron.ir.dtypes import F32, Array
-from castiron.ir.graph import Pattern, Primitive, Result, require
+from castiron.ir.graph import Backward, Pattern, Primitive, Result, Specs, require
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,43 @@ class Normalize(Primitive):
     epsilon: float
     centered: bool
     pattern = Pattern.ROW
+    exact_inputs = (0,)
 
     def infer(self, *inputs: BufferSpec) -> list[Result]:
         (x,) = inputs
         require(len(x.shape) == 2 and x.dtype == F32, "normalize takes f32 rows", x)
         return [Result(x.shape, F32)]
 
+    def center(self, x: Array) -> Array:
+        return x - x.mean(-1, keepdims=True) if self.centered else x
+
+    def deviation(self, x: Array) -> Array:
+        deviation: Array = np.sqrt(np.square(self.center(x)).mean(-1, keepdims=True) + self.epsilon)
+        return deviation
+
     def compute(self, *inputs: Array) -> list[Array]:
         (x,) = inputs
-        if self.centered:
-            x = x - x.mean(-1, keepdims=True)
-        return [x / np.sqrt((x * x).mean(-1, keepdims=True) + self.epsilon)]
+        return [self.center(x) / self.deviation(x)]
+
+    def gradient(self, back: Backward, inputs: Specs, outputs: Specs, incoming: BufferSpec) -> None:
+        back.add(inputs[0], *back.apply(NormalizeGradient(self), inputs[0], incoming))
+
+
+@dataclass(frozen=True)
+class NormalizeGradient(Primitive):
+    """Inputs: x, and g, the gradient of its normalised form y. Gives (center(g) - y mean(g y)) / deviation(x)."""
+
+    forward: Normalize
+    pattern = Pattern.ROW
+    exact_inputs = (0, 1)
+
+    def infer(self, *inputs: BufferSpec) -> list[Result]:
+        x, incoming = inputs
+        require(x.shape == incoming.shape, "a gradient has its buffer's shape", x, incoming)
+        return self.forward.infer(x)
+
+    def compute(self, *inputs: Array) -> list[Array]:
+        x, incoming = inputs
+        (y,) = self.forward.compute(x)
+        along = (incoming * y).mean(-1, keepdims=True)
+        return [(self.forward.center(incoming) - y * along) / self.forward.deviation(x)]

@@ -1,9 +1,11 @@
-"""Times generation against the machine's own limits."""
+"""Times generation and training against the machine's own limits."""
 
+import re
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from timeit import timeit
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +17,13 @@ from castiron.generate.model import Model
 from castiron.ir.buffers import Role
 from castiron.ir.dims import Sizes, concrete
 from castiron.ir.dtypes import Array
-from castiron.ir.graph import Pattern
+from castiron.ir.graph import STEP, Pattern
 from castiron.models.buffers import CACHE_TOKENS, OUTPUTS, TOKENS
 from castiron.report.plan import number_column, table
 from castiron.runtime.compile import Compiled
+from castiron.runtime.program import Program
+from castiron.train import Trainer
+from castiron.train.batches import loss_chunks
 
 
 class Rates(NamedTuple):
@@ -53,11 +58,8 @@ def time_generation(model: Model, prompt: list[int], new_tokens: int) -> Rates:
 
 def kernel_work(compiled: Compiled, index: int, sizes: Sizes) -> Work:
     """The products that a kernel must do, and the weights and cache that it must read for them."""
-    kernel, specs, sizes = (
-        compiled.schedule.kernels[index],
-        compiled.schedule.graph.buffers,
-        {**compiled.bounds, **sizes},
-    )
+    kernel, specs = compiled.schedule.kernels[index], compiled.schedule.graph.buffers
+    sizes = {**compiled.bounds, **sizes}
     operations = streamed = 0
     for node in kernel.nodes:
         flops = node.op.flops(*(concrete(specs[name].shape, sizes) for name in node.inputs))
@@ -70,19 +72,40 @@ def kernel_work(compiled: Compiled, index: int, sizes: Sizes) -> Work:
 class _Stopwatch:
     """Stands in for an executable, and runs it a kernel at a time."""
 
-    def __init__(self, executable: Executable) -> None:
-        self._executable, self.steps = executable, list[list[float]]()
+    def __init__(self, executable: Executable, kernels: int) -> None:
+        self._executable, self._kernels, self.steps = executable, kernels, list[Array]()
 
     def store(self, name: str, values: Array, first_row: int) -> None:
         self._executable.store(name, values, first_row)
 
     def run(self, sizes: Sizes, kernels: range) -> None:
-        self._executable.run(sizes, range(0))
         marks = [time.perf_counter()]
         for index in kernels:
-            self._executable.run({}, range(index, index + 1))
+            self._executable.run(sizes, range(index, index + 1))
             marks.append(time.perf_counter())
-        self.steps.append(np.diff(marks).tolist())
+        self.steps.append(np.pad(np.diff(marks), (kernels.start, self._kernels - kernels.stop)))
+
+
+class Trial(NamedTuple):
+    """Something to time."""
+
+    name: str
+    tokens: int
+    seconds: Callable[[], float]  # Does it once.
+    work: list[Work]  # Of each kernel.
+    counted_steps: int = 0  # If set, only so many of its last steps count, and `work` is that of one.
+
+
+def _work(program: Program, sizes: Sizes, times: int = 1) -> list[Work]:
+    compiled = program.compiled
+    return [
+        Work(*(each * times * (kernel.nodes[0].segment == STEP) for each in kernel_work(compiled, index, sizes)))
+        for index, kernel in enumerate(compiled.schedule.kernels)
+    ]
+
+
+def _checked(name: str, value: int | None, usual: int, room: int) -> int:
+    return require_integer(f"With this context, {name}", min(usual, room) if value is None else value, 1, room)
 
 
 class Workload(NamedTuple):
@@ -91,85 +114,89 @@ class Workload(NamedTuple):
     prompt_tokens: int
     new_tokens: int
     depth: int
-    repeats: int
 
     @staticmethod
-    def within(context: int, prompt_tokens: int | None, new_tokens: int | None, depth: int, repeats: int) -> "Workload":
-        def checked(name: str, value: int | None, usual: int, room: int) -> int:
-            return require_integer(f"With this context, {name}", min(usual, room) if value is None else value, 1, room)
+    def within(context: int, prompt_tokens: int | None, new_tokens: int | None, depth: int | None) -> "Workload":
+        require_integer("For a benchmark, context", context, 3)
+        depth = _checked("--depth", depth or 1, 1, context - 2)
+        prompt_tokens = _checked("--prompt-tokens", prompt_tokens, 512, context - 1)
+        return Workload(prompt_tokens, _checked("--new-tokens", new_tokens, 64, context - depth - 1), depth)
 
-        depth = checked("--depth", depth or 1, 1, context - 2)
-        return Workload(
-            checked("--prompt-tokens", prompt_tokens, 512, context - 1),
-            checked("--new-tokens", new_tokens, 64, context - depth - 1),
-            depth,
-            require_integer("--repeats", repeats, 1),
+
+def generation_trials(model: Model, workload: Workload) -> list[Trial]:
+    """The model's prefix cache must be off."""
+    length, new, depth = workload
+    prompt, past = random_prompt(model, length), random_prompt(model, depth)
+    prefill = _work(model.program, {TOKENS: length, OUTPUTS: 1, CACHE_TOKENS: length})
+    decode = _work(model.program, {TOKENS: 1, OUTPUTS: 1, CACHE_TOKENS: depth + new // 2})
+    return [
+        Trial(f"prefill of {length:,}", length, lambda: length / time_generation(model, prompt, 0).prefill, prefill),
+        Trial(
+            f"decode of {new:,} after {depth:,}", 1, lambda: 1 / time_generation(model, past, new).decode, decode, new
+        ),
+    ]
+
+
+def training_trials(trainer: Trainer, sample_tokens: int | None) -> list[Trial]:
+    length = _checked("--sample-tokens", sample_tokens, 512, trainer.context)
+    count = max(trainer.options.batch_tokens // length, 1)
+    samples = list(np.random.default_rng(0).integers(trainer.config.vocab, size=(count, length)))
+    # The work of one sample, as if its loss were one chunk.
+    chunks = loss_chunks(trainer.micro_batch_tokens, trainer.config.vocab)
+    sizes = {TOKENS: length, **dict.fromkeys(chunks, 0), next(iter(chunks)): length - 1}
+    work = _work(trainer.program, sizes, times=count)
+    return [
+        Trial(
+            f"training on {count:,} x {length:,}",
+            count * length,
+            lambda: timeit(lambda: trainer.step(samples), number=1),
+            work,
         )
+    ]
 
 
 class Benchmark:
-    """The model's prefix cache must be off."""
-
-    def __init__(self, model: Model, workload: Workload) -> None:
-        self._model, self._compiled = model, model.program.compiled
-        prompt_tokens, self._new_tokens, depth, self._repeats = workload
-        self._prompt, self._past = random_prompt(model, prompt_tokens), random_prompt(model, depth)
-        self._decode_sizes = {TOKENS: 1, OUTPUTS: 1, CACHE_TOKENS: depth + self._new_tokens // 2}
-        weights = model.plan.regions["weights"]
-        dtype = model.plan.layers[0].buffers["mlp_down_w"].spec.dtype
-        self._limits = self._compiled.backend.measure_limits(model.program.memory[weights.start : weights.stop], dtype)
-
-    def _work(self, sizes: Sizes) -> list[Work]:
-        return [kernel_work(self._compiled, index, sizes) for index in range(len(self._compiled.schedule.kernels))]
-
-    def _prefill_work(self) -> list[Work]:
-        return self._work({TOKENS: len(self._prompt), OUTPUTS: 1, CACHE_TOKENS: len(self._prompt)})
+    def __init__(self, program: Program, trials: list[Trial], repeats: int) -> None:
+        self._program, self._trials, self._repeats = program, trials, require_integer("--repeats", repeats, 1)
+        compiled = program.compiled
+        specs, weights = compiled.schedule.graph.buffers, compiled.plan.regions["weights"]
+        rights = [specs[node.inputs[1]] for node in compiled.schedule.graph.nodes if node.op.pattern is Pattern.PRODUCT]
+        dtype = max(rights, key=lambda spec: spec.nbytes(compiled.bounds) * (spec.layer is not None)).dtype
+        self._limits = compiled.backend.measure_limits(program.memory[weights.start : weights.stop], dtype)
 
     def summary(self) -> Table:
-        time_generation(self._model, self._prompt, 0)  # Touch the pages first.
-        repeats = range(self._repeats)
-        prefill = statistics.median(time_generation(self._model, self._prompt, 0).prefill for _ in repeats)
-        decode = statistics.median(time_generation(self._model, self._past, self._new_tokens).decode for _ in repeats)
-        result = table(self._model.device, "work", number_column("tokens/s"), "share of the limit")
-        rows = [
-            (f"prefill of {len(self._prompt):,}", prefill, self._prefill_work(), len(self._prompt) / prefill),
-            (
-                f"decode of {self._new_tokens:,} after {len(self._past):,}",
-                decode,
-                self._work(self._decode_sizes),
-                1 / decode,
-            ),
-        ]
-        for name, rate, work, seconds in rows:
-            result.add_row(
-                name, f"{rate:,.1f}", _share(Work(*map(sum, zip(*work, strict=True))), seconds, self._limits)
-            )
+        result = table(
+            self._program.compiled.backend.description, "work", number_column("tokens/s"), "share of the limit"
+        )
+        for trial in self._trials:
+            trial.seconds()  # Touch the pages first.
+            seconds = statistics.median(trial.seconds() for _ in range(self._repeats))
+            share = _share(Work(*map(sum, zip(*trial.work, strict=True))), seconds, self._limits)
+            result.add_row(trial.name, f"{trial.tokens / seconds:,.1f}", share)
         return result
 
     def profile(self) -> Iterator[Table]:
-        program, usual = self._model.program, self._model.program.executable
-        program.executable = stopwatch = _Stopwatch(usual)
-        try:
-            for _ in range(self._repeats):
-                time_generation(self._model, self._prompt, 0)
-            prefill = np.sum(stopwatch.steps, 0) / self._repeats
-            time_generation(self._model, self._past, self._new_tokens)
-            decode = np.median(stopwatch.steps[-self._new_tokens :], 0)
-        finally:
-            program.executable = usual
-        yield self._kernel_table("Prefill", prefill, self._prefill_work())
-        yield self._kernel_table("One decode step", decode, self._work(self._decode_sizes))
+        usual = self._program.executable
+        for trial in self._trials:
+            self._program.executable = stopwatch = _Stopwatch(usual, len(trial.work))
+            try:
+                trial.seconds()
+            finally:
+                self._program.executable = usual
+            steps = np.array(stopwatch.steps[-trial.counted_steps :])
+            yield self._kernel_table(trial, np.median(steps, 0) if trial.counted_steps else steps.sum(0))
 
-    def _kernel_table(self, title: str, seconds: Array, work: list[Work]) -> Table:
-        """Each kernel is summed over the layers. Its name is the last buffer that it writes."""
+    def _kernel_table(self, trial: Trial, seconds: Array) -> Table:
+        """A kernel is named after the first buffer that it writes, and summed over layers and chunks."""
         times, operations, streamed = Counter[str](), Counter[str](), Counter[str]()
-        for kernel, taken, needed in zip(self._model.plan.kernels, seconds, work, strict=True):
-            name = self._model.plan.buffers[kernel].spec.short_name
+        for kernel, taken, needed in zip(self._program.compiled.schedule.kernels, seconds, trial.work, strict=True):
+            name, segment = self._program.compiled.plan.buffers[kernel.name].spec.short_name, kernel.nodes[0].segment
+            name = re.sub(r"(?<=s)\d+|(?<=grad)\d+", "", name) if segment == STEP else segment
             times[name] += taken
             operations[name] += needed.operations
             streamed[name] += needed.bytes
-        result = table(title, "kernel", number_column("ms"), number_column("of all"), "share of the limit")
-        for name, taken in times.most_common():
+        result = table(trial.name, "kernel", number_column("ms"), number_column("of all"), "share of the limit")
+        for name, taken in (+times).most_common():
             share = _share(Work(operations[name], streamed[name]), taken, self._limits)
             result.add_row(name, f"{1e3 * taken:,.3f}", f"{taken / seconds.sum():.1%}", share)
         return result

@@ -72,7 +72,7 @@ def as_tables(plan: Plan) -> Iterator[Table]:
 
 def _buffers(title: str, buffers: list[Placement]) -> Table:
     result = table(
-        title, Column("name", overflow="fold"), "role", "type", *map(number_column, ("offset", "size", "kernels"))
+        title, Column("name", no_wrap=True), "role", "type", *map(number_column, ("offset", "size", "kernels"))
     )
     for each in sorted((each for each in buffers if each.offset is not None), key=lambda each: each.offset or 0):
         if not each.alias_of or each.spec.role == "weight":

@@ -16,12 +16,16 @@ _SLOW_FAULT = 1e-3  # Seconds. The same bytes in small pages take about half of 
 _PATIENCE = 3
 
 
+def describe_regions(plan: Plan) -> str:
+    large = {name: len(span) for name, span in plan.regions.items() if 50 * len(span) > plan.total_bytes}
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in large.items())
+
+
 def check_fit(plan: Plan) -> None:
     available = available_memory()
     if plan.total_bytes > available:
-        weights, cache = (format_bytes(len(plan.regions[name])) for name in ("weights", "state"))
         raise CastironError(
-            f"This needs {format_bytes(plan.total_bytes)} of memory ({weights} of weights, {cache} of cache), and "
+            f"This needs {format_bytes(plan.total_bytes)} of memory ({describe_regions(plan)}), and "
             f"{format_bytes(available)} is available. Try q8_0 weights, a shorter context or a smaller model."
         )
 
@@ -36,7 +40,8 @@ class Arena:
         except OSError as error:
             raise CastironError(f"The system refused {format_bytes(plan.total_bytes)} of memory: {error}.") from error
         whole = np.frombuffer(self._pages, np.uint8)
-        self._lead, self._state = -whole.ctypes.data % _HUGE_PAGE, plan.regions["state"]
+        self._lead = -whole.ctypes.data % _HUGE_PAGE
+        self._cache = range(0) if plan.regions["gradients"] else plan.regions["state"]  # An optimiser uses all of its.
         self.memory: Array = whole[self._lead : self._lead + plan.total_bytes]
         self.prefer_huge_pages()
         self._slow_faults = 0
@@ -58,7 +63,7 @@ class Arena:
         """The system also merges the small pages that are in use already, in its own time."""
         self._advise("MADV_HUGEPAGE", range(len(self.memory)))
         # The cache fills a little in many places, so huge pages would commit all of it at the first token.
-        self._advise("MADV_NOHUGEPAGE", self._state)
+        self._advise("MADV_NOHUGEPAGE", self._cache)
 
     def _advise(self, advice: str, span: range) -> None:
         start = span.start - span.start % mmap.PAGESIZE

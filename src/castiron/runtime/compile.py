@@ -1,16 +1,24 @@
 """The only place that orders the passes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from castiron.backends import Backend
 from castiron.ir.dims import Sizes
+from castiron.ir.dtypes import BF16, DType
 from castiron.ir.graph import Graph
 from castiron.ir.schedule import Schedule
 from castiron.ir.verify import verify
+from castiron.passes.backward import backward
 from castiron.passes.fuse import fuse
 from castiron.passes.narrow import narrow
+from castiron.passes.optimizer import Optimizer, optimize
+from castiron.passes.pack import pack_operands
 from castiron.passes.plan import ALIGNMENT, Plan, plan
+from castiron.passes.precision import lower_precision
+from castiron.passes.recompute import recompute
+
+EVALUATE = "evaluate"
 
 
 @dataclass(frozen=True)
@@ -24,10 +32,40 @@ class Compiled:
     guarded: bool
 
 
+@dataclass(frozen=True)
+class Training:
+    """Asks for a graph's loss to be differentiated, and for the weights to be updated."""
+
+    weights: Sequence[str]
+    losses: Collection[str]
+    scale: str  # An input [1]: the factor on the losses' sum.
+    optimizer: Optimizer
+    dtype: DType  # Of the products.
+    recompute: bool
+    evaluation: Graph  # The same weights without dropout. It becomes the segment `EVALUATE`.
+
+
 def compile(
-    graph: Graph, backend: Backend, bounds: Sizes, *, guard: bool = False, layer_names: Collection[str] = ()
+    graph: Graph,
+    backend: Backend,
+    bounds: Sizes,
+    training: Training | None = None,
+    *,
+    guard: bool = False,
+    layer_names: Collection[str] = (),
 ) -> Compiled:
-    graph = narrow(graph)
+    graph = _for_training(graph, training) if training else lower_precision(narrow(graph))
     verify(graph)
     schedule = backend.lower(fuse(graph))
     return Compiled(backend, schedule, plan(schedule, bounds, ALIGNMENT * guard, layer_names), bounds, guard)
+
+
+def _for_training(forward: Graph, training: Training) -> Graph:
+    graph, gradients = backward(forward, training.weights, training.losses, training.scale)
+    graph = lower_precision(pack_operands(graph, training.weights, training.dtype), saved_too=training.dtype == BF16)
+    graph = recompute(graph, whole_layers=training.recompute)
+    evaluation = lower_precision(pack_operands(training.evaluation, training.weights, training.dtype))
+    renamed: dict[str, str] = {}
+    for node in evaluation.nodes:
+        graph.repeat(node._replace(segment=EVALUATE), evaluation.buffers, f".{EVALUATE}", renamed)
+    return optimize(graph, gradients, training.optimizer)

@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from castiron import formats
 from castiron.backends import Executable
+from castiron.errors import CastironError
+from castiron.ir.buffers import Role
 from castiron.ir.dims import Sizes
-from castiron.ir.dtypes import F32, Array
+from castiron.ir.dtypes import FLOATS, Array
 from castiron.passes.plan import ALIGNMENT
 from castiron.runtime.compile import Compiled
 
@@ -33,6 +36,8 @@ class Guard:
         memory[:] = _POISON
 
     def store(self, name: str, values: Array, first_row: int) -> None:
+        if np.isnan(formats.decode(values)).any():
+            raise CastironError(f"The weight {name} holds NaN. Fetch the model again.")
         self._executable.store(name, values, first_row)
         self._check(f"Loading {name}", self._broken_canaries())
 
@@ -52,8 +57,8 @@ class Guard:
             self._check(who, self._broken_canaries())
             for name in kernel.writes:
                 spec = self._compiled.plan.buffers[name].spec
-                fresh = spec.dtype == F32 and spec.alias_of is None
-                if fresh and np.isnan(self._memory[self._span(name)].view(np.float32)).any():
+                whole = spec.dtype in FLOATS and not (spec.alias_of and spec.role is Role.STATE)  # Unlike a cache.
+                if whole and np.isnan(formats.decode(self._memory[self._span(name)].view(spec.dtype.item))).any():
                     raise GuardError(f"{who} left NaN in {name}: it skipped a part, or read bytes that are dead.")
 
     def _span(self, name: str, origin: int = 0) -> slice:

@@ -35,16 +35,24 @@ def default_threads() -> int:
     return min(limits)
 
 
+def total_memory() -> int:
+    """In bytes, within any container's limit."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
 def available_memory() -> int:
     """In bytes, counting file pages that the system would give up."""
-    limits = [psutil.virtual_memory().available]
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits())])
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each control group's limit, and what its processes hold."""
     for group in _groups("memory"):
         match _words(group, "memory.max", "memory.limit_in_bytes"):
             case [limit] if limit.isdigit():
                 words = _words(group, "memory.stat")
                 counts = dict(zip(words[::2], words[1::2], strict=True))
-                limits.append(int(limit) - int(counts.get("anon") or counts.get("total_rss") or 0))
-    return min(limits)
+                yield int(limit), int(counts.get("anon") or counts.get("total_rss") or 0)
 
 
 def format_bytes(count: int) -> str:

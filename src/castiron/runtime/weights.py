@@ -1,6 +1,5 @@
 """Matches a checkpoint's tensors with a model's weights, and moves them into the arena."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ from castiron.errors import CastironError
 from castiron.ir.buffers import BufferSpec, Role
 from castiron.ir.dims import concrete, round_up
 from castiron.ir.dtypes import Array
-from castiron.models.family import Family, Source
-from castiron.passes.plan import Plan
+from castiron.models.config import Config
+from castiron.models.family import Naming, Source
 from castiron.runtime.program import Program
 
 _SLICE_VALUES = 8 << 20  # Bounds how much of a file is resident at once.
@@ -30,30 +29,29 @@ class StoredWeight:
     source: Source
 
     def __call__(self, rows: slice) -> Array:
-        values = self.tensor.map()  # Mapped anew each time, so that its pages go with the result.
-        values = values.T if self.source.transposed else values
-        length = len(values) // self.source.parts
-        return values[self.source.part * length :][:length][rows]
+        return self.source.select(self.tensor.map())[rows]  # Mapped anew each time, so its pages go with the result.
 
 
 class Checkpoint:
     """A checkpoint's tensors, by the names that a family's sources use."""
 
-    def __init__(self, family: Family, tensors: Mapping[str, StoredTensor]) -> None:
-        self._family = family
-        self._tensors = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
+    def __init__(self, naming: Naming, tensors: Mapping[str, StoredTensor], config_file: str = "config.json") -> None:
+        self._naming, self._config_file = naming, config_file
+        self._tensors = {name.removeprefix(naming.prefix): tensor for name, tensor in tensors.items()}
         if len(self._tensors) < len(tensors):
-            raise CastironError(f"The checkpoint holds a tensor twice, with and without the prefix {family.prefix!r}.")
+            raise CastironError(f"The checkpoint holds a tensor twice, with and without the prefix {naming.prefix!r}.")
 
     def settle_head(self, tied: bool) -> bool:
         """Whether the head shares the embedding. A tied checkpoint may hold either or both; two that differ are
         kept apart, as transformers keeps them."""
-        embedding, head = (self._family.sources[name].name for name in ("token_embedding", "lm_head"))
+        embedding, head = (self._naming.sources[name].name for name in ("token_embedding", "lm_head"))
         if not tied or head not in self._tensors:
             return tied
         first, second = self._tensors.get(embedding, self._tensors[head]), self._tensors[head]
         alike = (first.shape, first.dtype) == (second.shape, second.dtype) and len(first.shape) == 2
-        if not alike or not all(np.array_equal(first.map()[rows], second.map()[rows]) for rows in _slices(first.shape)):
+        if not alike or not all(
+            np.array_equal(first.map()[rows], second.map()[rows]) for rows in row_slices(first.shape)
+        ):
             return False
         self._tensors[embedding] = self._tensors.pop(head)
         return True
@@ -63,59 +61,65 @@ class Checkpoint:
         found = {}
         unused = dict(self._tensors)
         for spec in specs:
-            source = self._family.sources.get(spec.short_name)
+            source = self._naming.sources.get(spec.short_name)
             if source is None or spec.alias_of:
                 continue
             name = source.name.format(spec.layer)
             unused.pop(name, None)
             if tensor := self._tensors.get(name):
-                _check(tensor, spec, source)
+                _check(tensor, spec, source, self._config_file)
                 found[spec.name] = StoredWeight(tensor, source)
             elif not spec.optional:
                 raise CastironError(
-                    f"The checkpoint lacks the tensor {name}, which config.json calls for. "
+                    f"The checkpoint lacks the tensor {name}, which {self._config_file} calls for. "
                     "Check that both come from the same model."
                 )
-        if strays := [each.name for name, each in unused.items() if not re.fullmatch(self._family.leftovers, name)]:
+        if strays := [each.name for name, each in unused.items() if not re.fullmatch(self._naming.leftovers, name)]:
             raise CastironError(
                 f"The checkpoint holds {strays[0]}{f' and {len(strays) - 1} more' * (len(strays) > 1)}, which the "
-                "model in config.json never reads. Check that both come from the same model."
+                f"model in {self._config_file} never reads. Check that both come from the same model."
             )
         return found
 
 
-def _check(tensor: StoredTensor, spec: BufferSpec, source: Source) -> None:
-    outputs, *inputs = concrete(spec.shape, {})
-    expected = (outputs * source.parts, *inputs)[:: -1 if source.transposed else 1]
+def _check(tensor: StoredTensor, spec: BufferSpec, source: Source, config_file: str) -> None:
+    expected = source.tensor_shape(spec)
     if tensor.shape != expected:
         raise CastironError(
-            f"Tensor {tensor.name} has shape {list(tensor.shape)}, and config.json calls for {list(expected)}. "
+            f"Tensor {tensor.name} has shape {list(tensor.shape)}, and {config_file} calls for {list(expected)}. "
             "Check that both come from the same model."
         )
     if tensor.dtype not in _FLOATS:
         raise CastironError(f"Tensor {tensor.name} is stored as {tensor.dtype}. Use an f32, bf16 or f16 checkpoint.")
 
 
-def _slices(shape: tuple[int, ...]) -> Iterator[slice]:
+def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
     step = round_up(max(_SLICE_VALUES // max(shape[-1], 1), 1), ROW_MULTIPLE) if len(shape) > 1 else shape[0]
     return (slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step))
 
 
-def random_weights(plan: Plan) -> dict[str, Rows]:
-    """Stand-ins for timing: matrices of a usual scale, and vectors near one."""
-    noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * np.float32(0.02)
+def random_weight(config: Config, seed: int, spec: BufferSpec, rows: slice) -> Array:
+    """As a model starts its training, and as PEFT starts an adapter."""
+    shape = (rows.stop - rows.start, *concrete(spec.shape[1:], {}))
+    random = np.random.default_rng([seed % 2**64, rows.start, *spec.name.encode()])
+    if spec.name.endswith("_lora_a"):
+        return (2 * random.random(shape, np.float32) - 1) * np.float32(shape[1] ** -0.5)
+    if len(shape) == 1 or spec.name.endswith("_lora_b"):
+        return np.full(shape, spec.name.endswith("_gamma"), np.float32)
+    return random.standard_normal(shape, np.float32) * np.float32(config.initial_deviation(spec.short_name))
 
-    def draw(shape: tuple[int, ...], rows: slice) -> Array:
-        values = np.resize(noise[: math.prod(shape)], (rows.stop - rows.start, *shape[1:]))
-        return values if len(shape) > 1 else 1 + values
 
-    return {name: partial(draw, placement.shape) for name, placement in plan.buffers.items()}
+def fill(program: Program, name: str, source: Rows) -> None:
+    placement = program.compiled.plan.buffers[name]
+    for rows in row_slices(placement.shape):
+        program.arena.probe((placement.offset or 0) + placement.bytes * rows.stop // placement.shape[0] - 1)
+        program.executable.store(name, source(rows), rows.start)
 
 
-def load_weights(program: Program, sources: Mapping[str, Rows]) -> None:
-    for name, placement in program.compiled.plan.buffers.items():
-        if placement.spec.role is Role.WEIGHT and placement.alias_of is None and placement.offset is not None:
-            for rows in _slices(placement.shape):
-                program.arena.probe(placement.offset + placement.bytes * rows.stop // placement.shape[0] - 1)
-                program.executable.store(name, sources[name](rows), rows.start)
+def load_weights(program: Program, config: Config, stored: Mapping[str, Rows], seed: int = 0) -> None:
+    """Weights that are not stored start at random."""
+    sources = {**stored, "rope_table": config.rotation.table} if config.rotation else stored
+    for name, spec in program.compiled.schedule.graph.buffers.items():
+        if spec.role is Role.WEIGHT and spec.alias_of is None:
+            fill(program, name, sources.get(name) or partial(random_weight, config, seed, spec))
     program.arena.prefer_huge_pages()

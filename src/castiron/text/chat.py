@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -24,10 +25,12 @@ class EncodedChat(NamedTuple):
 
 
 class ChatEncoder:
-    def __init__(self, aliases: SpecialAliases, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, aliases: SpecialAliases, source: str, named_tokens: Mapping[str, str], now: datetime | None
+    ) -> None:
         from castiron.text.template import ChatTemplate  # Plain prompts do not pay for importing jinja2.
 
-        self._template = ChatTemplate(source, named_tokens)
+        self._template = ChatTemplate(source, named_tokens, now)
         self._aliases = aliases
         self._replies = ReplyFinder(self._render, aliases.pattern)
 

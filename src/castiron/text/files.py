@@ -1,6 +1,5 @@
 """A folder's tokenizer files, combined as transformers combines them."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
+from castiron.checkpoints import read_json
 from castiron.errors import CastironError
 
 
@@ -51,11 +51,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    with _blaming(path):
-        settings = json.loads(path.read_bytes()) if path.exists() else {}
-        if not isinstance(settings, dict):
-            raise ValueError("it must hold a JSON object")
-    return settings
+    return read_json(path) if path.exists() else {}
 
 
 def _spelling(token: str | dict[str, str]) -> str:

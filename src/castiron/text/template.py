@@ -14,12 +14,13 @@ from castiron.errors import CastironError
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: Mapping[str, str], now: datetime | None) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(named_tokens, raise_exception=_raise_exception, strftime_now=_strftime_now)
+        environment.globals.update(named_tokens, raise_exception=_raise_exception)
+        environment.globals["strftime_now"] = lambda format: (now or datetime.now()).strftime(format)
         try:
             self._template = environment.from_string(source)
         except (TemplateError, SyntaxError, RecursionError) as error:
@@ -53,7 +54,3 @@ def _to_json(
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from castiron.text.unicode import require_text
 class Tokenizer:
     """The tokenizer that a folder describes. No call changes its settings, so threads may share it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, now: datetime | None = None) -> None:
+        """`now` stops the clock for chat templates that write the date."""
+        self._folder, self._now = folder, now
         self._files = read_tokenizer_files(folder)
         self._backend = self._files.backend
         added = self._backend.get_added_tokens_decoder()
@@ -75,7 +77,8 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """A digest of everything that decides the ids of a text or a chat."""
         settings = self._backend.to_str(), sorted(self._files.named_tokens.items()), self._files.chat_template
-        return hashlib.sha256(repr(settings).encode()).hexdigest()
+        day = (self._now or datetime.now()).date() if "strftime_now" in (self._files.chat_template or "") else None
+        return hashlib.sha256(repr((settings, day)).encode()).hexdigest()
 
     @cached_property
     def _aliases(self) -> SpecialAliases:
@@ -87,7 +90,7 @@ class Tokenizer:
             raise CastironError(
                 f"{self._folder} has no default chat template. Give a plain prompt, or use an instruction-tuned model."
             )
-        return ChatEncoder(self._aliases, self._files.chat_template, self._files.named_tokens)
+        return ChatEncoder(self._aliases, self._files.chat_template, self._files.named_tokens, self._now)
 
     def _named_id(self, name: str) -> int | None:
         spelling = self._files.named_tokens.get(name)

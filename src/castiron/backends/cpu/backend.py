@@ -11,10 +11,10 @@ from castiron.backends.cpu import jit, limits
 from castiron.backends.cpu.frame import Routine, Signature
 from castiron.backends.cpu.isa import Target
 from castiron.backends.cpu.kernels import skeleton_for
-from castiron.backends.cpu.kernels.pack import pack_routine
+from castiron.backends.cpu.kernels.pack import loading_routine
 from castiron.backends.cpu.team import Job, Team
 from castiron.ir.buffers import BufferSpec, Role
-from castiron.ir.dims import Dim, Sizes
+from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array, DType
 from castiron.ir.graph import Graph
 from castiron.ir.schedule import Schedule
@@ -55,6 +55,10 @@ class CpuBackend:
         return NativeProgram(self, schedule, memory, offsets, bounds)
 
 
+def _converted(values: Array, dtype: DType) -> Array:
+    return values if formats.dtype_of(values) == dtype else formats.encode(formats.decode(values), dtype)
+
+
 class NativeProgram:
     def __init__(
         self, backend: CpuBackend, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes
@@ -67,18 +71,18 @@ class NativeProgram:
         base = memory.ctypes.data
         values: dict[object, int] = {name: base + offset for name, offset in offsets.items()}
         values.update(bounds.items())
+        values.update((node.op.site, node.op.site) for node in schedule.graph.nodes if node.op.site is not None)
         self._slots = {key: slot for slot, key in enumerate(values)}
-        compiled: dict[Signature, tuple[list[int], list[Dim]]] = {}
+        routines: dict[Signature, list[int]] = {}
         launches: list[tuple[int, list[int]]] = []
         self._first_launch = [0]  # Of each kernel.
         for kernel in schedule.kernels:
-            signature = Signature.of(kernel, self._specs)
-            if not (found := compiled.get(signature)):
-                phases = skeleton_for(kernel).phases
-                found = compiled[signature] = [self._load(Routine(each, signature)) for each in phases], signature.dims
-            routines, dims = found
-            slots = [self._slots[key] for key in (*kernel.operands, *dims)]
-            launches += [(routine, slots) for routine in routines]
+            signature, arguments = Signature.of(kernel, self._specs)
+            if not (found := routines.get(signature)):
+                found = routines[signature] = [
+                    self._load(Routine(each, signature)) for each in skeleton_for(kernel).phases
+                ]
+            launches += [(routine, [self._slots[each] for each in arguments]) for routine in found]
             self._first_launch.append(len(launches))
         self._job = Job(launches, np.array(list(values.values()), np.int64), backend.threads)
 
@@ -88,10 +92,12 @@ class NativeProgram:
     def store(self, name: str, values: Array, first_row: int) -> None:
         spec, offset = self._specs[name], self._offsets[name]
         if spec.layout is None:
-            spec.view(self._memory, offset, self._bounds)[first_row : first_row + len(values)] = formats.decode(values)
+            spec.view(self._memory, offset, self._bounds)[first_row : first_row + len(values)] = _converted(
+                values, spec.dtype
+            )
             return
         transposed = values.strides[1] != values.itemsize
-        routine = pack_routine(formats.dtype_of(values), transposed, spec)
+        routine = loading_routine(formats.dtype_of(values), transposed, spec)
         if routine not in self._packers:
             self._packers[routine] = Job([(self._load(routine), range(5))], np.zeros(5, np.int64), self._team.threads)
         job, (rows, columns) = self._packers[routine], values.shape

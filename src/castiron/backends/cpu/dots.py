@@ -6,7 +6,7 @@ the same bits.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -42,6 +42,11 @@ class Dot(ABC):
         """Of one row in one step."""
 
     @property
+    def left_dtype(self) -> DType | None:
+        """The type of prepared left values, if it is a plain one."""
+        return None
+
+    @property
     def right_bytes(self) -> int:
         """Of one output in one step."""
         return self.dtype.nbytes(self.run)
@@ -64,7 +69,7 @@ class Dot(ABC):
 class WideningDot(Dot):
     """f32 arithmetic, on f32, bf16 or f16."""
 
-    run, left_bytes = 1, 4
+    run, left_bytes, left_dtype = 1, 4, dtypes.F32
 
     def prepare(self, chunk: Sequence[Value], target: Pointer) -> None:
         target.store(join(chunk))
@@ -83,7 +88,7 @@ class PairDot(Dot):
     """Two bf16 products at a time."""
 
     kept_bits: int = -1  # Of each right word: 0xFFFF drops a second value that may be NaN.
-    run, left_bytes = 2, 4
+    run, left_bytes, left_dtype = 2, 4, dtypes.BF16
 
     def prepare(self, chunk: Sequence[Value], target: Pointer) -> None:
         target.store(narrow(self.isa, join(chunk), dtypes.BF16))
@@ -183,8 +188,28 @@ class BlockPanel:
         return evaluate(self.block.unpacker, *self.load(row, self.isa.lanes))
 
 
-def dot_for(isa: Isa, dtype: DType, depth: int, precise: bool = False) -> Dot:
+def dot_for(isa: Isa, dtype: DType, precise: bool = False) -> Dot:
     if dtype in BLOCK_FORMATS:
         return BlockDot(isa, dtype, terms=1 + precise)
-    paired = dtype == dtypes.BF16 and isa.dot_bf16 and depth % 2 == 0
-    return PairDot(isa, dtype) if paired else WideningDot(isa, dtype)
+    return PairDot(isa, dtype) if dtype == dtypes.BF16 and isa.dot_bf16 else WideningDot(isa, dtype)
+
+
+def zero_tile(isa: Isa, rows: int, vectors: int) -> Tile:
+    return [[Variable((F32 * isa.lanes)(0)) for _ in range(vectors)] for _ in range(rows)]
+
+
+def _places(tile: Tile, start: Pointer, pitch: int) -> Iterator[tuple[Variable, Pointer]]:
+    """Each sum, and its place in a row-major matrix."""
+    for row, sums in enumerate(tile):
+        for vector, total in enumerate(sums):
+            yield total, start + (row * pitch + vector * total.value.type.lanes)
+
+
+def load_tile(tile: Tile, start: Pointer, pitch: int) -> None:
+    for total, place in _places(tile, start, pitch):
+        total.value = place.load(total.value.type.lanes)
+
+
+def store_tile(tile: Tile, start: Pointer, pitch: int) -> None:
+    for total, place in _places(tile, start, pitch):
+        place.store(total.value)

@@ -1,7 +1,7 @@
 """The generated code that runs a job's routines on a team of threads.
 
 Each thread has its own share of a routine's tasks, and takes from the others' shares once that is done. Threads
-wait for the tasks to end, never for each other, so one that is asleep or descheduled holds up nobody.
+wait for tasks to end, not for each other to arrive, so a worker that is asleep or late only does less.
 """
 
 from collections.abc import Callable

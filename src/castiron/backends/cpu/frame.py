@@ -1,13 +1,13 @@
 """What stands between a kernel of the schedule and the code that is traced for it."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.llvm import ADDRESS, I64, Index, Module, Pointer, Value, entry_point, when
-from castiron.backends.cpu.vector_math import element_type
+from castiron.backends.cpu.vector_math import element_type, narrow, widen
 from castiron.ir.buffers import BufferSpec, Panels
 from castiron.ir.dims import Dim, Extent, Shape, fixed, substitute, symbols
 from castiron.ir.dtypes import DType
@@ -27,43 +27,52 @@ class Form(NamedTuple):
         return fixed(self.shape[-1])
 
 
-@dataclass(frozen=True)
-class Signature:
-    """A kernel with its buffers renamed by position, so that every layer shares one compiled copy."""
+def _dims(forms: Iterable[Form]) -> list[Dim]:
+    return list(dict.fromkeys(dim for form in forms for extent in form.shape for dim in symbols(extent)))
+
+
+@functools.cache
+def _anonymous(forms: tuple[Form, ...]) -> tuple[tuple[Form, ...], list[Dim]]:
+    names = {dim: Dim(f"d{index}") for index, dim in enumerate(_dims(forms))}
+    return tuple(form._replace(shape=tuple(substitute(each, names) for each in form.shape)) for form in forms), [*names]
+
+
+class Signature(NamedTuple):
+    """A kernel with its buffers and sizes renamed by position, so that every layer shares one compiled copy."""
 
     kernel: Kernel
     forms: tuple[tuple[str, Form], ...]
 
     @staticmethod
-    def of(kernel: Kernel, specs: dict[str, BufferSpec]) -> "Signature":
+    def of(kernel: Kernel, specs: dict[str, BufferSpec]) -> tuple["Signature", list[str | Dim | int]]:
+        """Also gives the routine's arguments: the operands, the run-time sizes, and the site if there is one."""
         local = {name: f"b{index}" for index, name in enumerate((*kernel.operands, *kernel.absorbed))}
 
         def rename(names: tuple[str, ...]) -> tuple[str, ...]:
             return tuple([local[name] for name in names])
 
         nodes = tuple(Node(node.op, rename(node.inputs), rename(node.outputs)) for node in kernel.nodes)
-        forms = tuple((local[name], Form(specs[name].shape, specs[name].dtype, specs[name].layout)) for name in local)
-        return Signature(Kernel(nodes, rename(kernel.reads), rename(kernel.writes), rename(kernel.scratch)), forms)
-
-    @cached_property
-    def dims(self) -> list[Dim]:
-        """The run-time sizes that follow the operands in a launch's arguments."""
-        return list(dict.fromkeys(dim for _, form in self.forms for extent in form.shape for dim in symbols(extent)))
+        forms, dims = _anonymous(
+            tuple(Form(each.shape, each.dtype, each.layout) for each in map(specs.__getitem__, local))
+        )
+        renamed = Kernel(nodes, rename(kernel.reads), rename(kernel.writes), rename(kernel.scratch))
+        sites = [node.op.site for node in nodes if node.op.site is not None]
+        return Signature(renamed, tuple(zip(local.values(), forms, strict=True))), [*kernel.operands, *dims, *sites]
 
 
 class Frame:
     """A routine's arguments while it is traced.
 
-    A routine is `void (i64 *values, i64 *slots, i64 *task)`. Argument i, an address or a size, is
+    A routine is `void (i64 *values, i64 *slots, i64 *task)`. Argument i, an address or a number, is
     `values[slots[i]]`. It does task number `task[0]`, if there is one, and leaves the count of tasks in `task[1]`.
     """
 
     def __init__(self, isa: Isa, signature: Signature, values: Pointer, slots: Pointer, task: Pointer) -> None:
         self.isa, self.kernel, self.forms, self._task = isa, signature.kernel, dict(signature.forms), task.cast(I64)
-        operands = signature.kernel.operands
-        places = [values.cast(I64) + slots.cast(I64)[i] for i in range(len(operands) + len(signature.dims))]
-        self._addresses = {name: place.cast(ADDRESS).load() for name, place in zip(operands, places, strict=False)}
-        self._sizes = {dim: place.load() for dim, place in zip(signature.dims, places[len(operands) :], strict=True)}
+        arguments = (values.cast(I64) + slots.cast(I64)[index] for index in itertools.count())
+        self._addresses = {name: next(arguments).cast(ADDRESS).load() for name in self.kernel.operands}
+        self._sizes = {dim: next(arguments).load() for dim in _dims(self.forms.values())}
+        self.site = next(arguments).load() if any(node.op.site is not None for node in self.kernel.nodes) else I64(0)
 
     def __getitem__(self, name: str) -> Pointer:
         return Pointer(self._addresses[name], element_type(self.forms[name].dtype))
@@ -75,9 +84,20 @@ class Frame:
     def length(self, name: str, axis: int = 0) -> Value:
         return I64(self.size(self.forms[name].shape[axis]))
 
+    def rows(self, name: str) -> Value:
+        """A vector is one row."""
+        return self.length(name) if len(self.forms[name].shape) > 1 else I64(1)
+
     def row(self, name: str, index: Index) -> Pointer:
-        """The start of a row of a row-major matrix."""
-        return self[name] + self.length(name, -1) * index
+        """The start of a row of a row-major matrix. A vector is every row."""
+        return self[name] + self.length(name, -1) * index if len(self.forms[name].shape) > 1 else self[name]
+
+    def load(self, name: str, row: Index, column: Index, mask: Value | None = None) -> Value:
+        """A vector of floats, as f32."""
+        return widen(self.isa, (self.row(name, row) + column).load(self.isa.lanes, mask), self.forms[name].dtype)
+
+    def store(self, name: str, row: Index, column: Index, floats: Value, mask: Value | None = None) -> None:
+        (self.row(name, row) + column).store(narrow(self.isa, floats, self.forms[name].dtype), mask)
 
     def tasks(self, count: Index) -> Iterator[Value]:
         """The routine's parallel loop. No result may depend on which thread takes which task."""

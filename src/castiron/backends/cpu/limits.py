@@ -36,7 +36,7 @@ def _read(frame: Frame) -> None:
 
 
 def _multiply(frame: Frame) -> None:
-    isa, lanes, dot = frame.isa, frame.isa.lanes, dot_for(frame.isa, frame.forms["data"].dtype, 2)
+    isa, lanes, dot = frame.isa, frame.isa.lanes, dot_for(frame.isa, frame.forms["data"].dtype)
     kind = I32 if isinstance(dot, BlockDot) else F32
     step = isa.dot_bytes if isinstance(dot, BlockDot) else isa.dot_bf16 if isinstance(dot, PairDot) else None
     for _ in frame.tasks(frame.size(_TASKS)):
@@ -62,7 +62,7 @@ def measure(library: Library, team: Team, weights: Array, dtype: DType) -> Limit
             times.append(time.perf_counter())
         return float(tasks / np.diff(times).min())
 
-    isa, dot = library.target.isa, dot_for(library.target.isa, dtype, 2)
+    isa, dot = library.target.isa, dot_for(library.target.isa, dtype)
     data = weights if len(weights) >= _TASK_BYTES else np.ones(_TASK_BYTES, np.uint8)
     operands = np.random.default_rng(0).uniform(0.5, 1, 1024).astype(np.float32)
     task_operations = 2 * min(dot.run, 4) * isa.lanes * isa.accumulators * _TASK_ROUNDS

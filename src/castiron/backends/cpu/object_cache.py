@@ -4,15 +4,10 @@ import contextlib
 import hashlib
 import os
 import threading
-from pathlib import Path
 
-import platformdirs
+from castiron.cache import cache_folder
 
 _DIGEST_BYTES = 32
-
-
-def folder() -> Path:
-    return Path(os.environ.get("CASTIRON_CACHE") or platformdirs.user_cache_dir("castiron")) / "kernels"
 
 
 def _seal(key: str, code: bytes) -> bytes:
@@ -21,7 +16,7 @@ def _seal(key: str, code: bytes) -> bytes:
 
 def read(key: str) -> bytes | None:
     try:
-        entry = (folder() / key).read_bytes()
+        entry = (cache_folder("kernels") / key).read_bytes()
     except OSError:
         return None
     code = entry[_DIGEST_BYTES:]
@@ -29,9 +24,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    draft = folder() / f"{key}.{os.getpid()}.{threading.get_ident()}"
+    draft = cache_folder("kernels") / f"{key}.{os.getpid()}.{threading.get_ident()}"
     with contextlib.suppress(OSError):
-        draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             draft.write_bytes(_seal(key, code) + code)
             draft.replace(draft.with_name(key))

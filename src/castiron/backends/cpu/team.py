@@ -15,6 +15,7 @@ from castiron.ir.dims import round_up
 from castiron.ir.dtypes import Array
 
 _libc = ctypes.CDLL(None)
+_STACK_BYTES = 8 << 20  # Kernels keep their tiles there, and some systems give threads far less.
 
 
 class Job:
@@ -55,9 +56,12 @@ class Team:
         _libc.pthread_cond_init(ctypes.byref(words, 8 * TeamWord.CONDITION), None)
         workers: list[ctypes.c_void_p] = []
         weakref.finalize(self, _disband, self._dismiss, words, workers, self._process)
+        attributes = (ctypes.c_int64 * 16)()
+        _libc.pthread_attr_init(attributes)
+        _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
         for _ in range(self.threads - 1):
             handle = ctypes.c_void_p()
-            if error := _libc.pthread_create(ctypes.byref(handle), None, self._worker, words):
+            if error := _libc.pthread_create(ctypes.byref(handle), attributes, self._worker, words):
                 raise CastironError(f"Cannot start {self.threads} threads ({os.strerror(error)}). Ask for fewer.")
             workers.append(handle)
 

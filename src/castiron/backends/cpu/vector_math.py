@@ -12,6 +12,7 @@ from castiron.ir.dtypes import DType
 from castiron.ir.formula import OPERATORS, Formula, Operations, trace
 
 LOG2_E = math.log2(math.e)
+NEVER = -math.inf  # A score that gets no weight.
 
 # Minimax fits of 2^x on [-1/2, 1/2] that are exact at 0, with relative errors of 1e-7 and 1e-4.
 _EXP2_FINE = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
@@ -53,6 +54,8 @@ _OPERATIONS: Operations = {
     **OPERATORS,
     "exp": exp,
     "erf": _erf,
+    "sqrt": lambda x: llvm.intrinsic("sqrt", x),
+    "sigmoid": lambda x: 1.0 / (1.0 + exp(-x)),
     "maximum": maximum,
     "where": select,
     "to_word": lambda x: x.to(I32),
@@ -64,7 +67,8 @@ _OPERATIONS: Operations = {
 
 
 def evaluate(formula: Formula, *arguments: Value) -> list[Value]:
-    return formula.evaluate(_OPERATIONS, *arguments)
+    results = formula.evaluate(_OPERATIONS, *arguments)
+    return [each if isinstance(each, Value) else arguments[0].type(each) for each in results]
 
 
 def element_type(dtype: DType) -> Type:

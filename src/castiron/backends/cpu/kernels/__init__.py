@@ -1,16 +1,26 @@
 """The loops. Each skeleton takes whatever row-wise nodes were fused with its core."""
 
-from castiron.backends.cpu.kernels import attention, gather, matmul, rows, sample
+from castiron import primitives
+from castiron.backends.cpu.kernels import dropout, gather, loss, matmul, pack, rows, sample, sums
+from castiron.backends.cpu.kernels.attention import backward, packed, paged
 from castiron.backends.cpu.kernels.skeleton import Skeleton
 from castiron.ir.graph import Primitive
 from castiron.ir.schedule import Kernel
-from castiron.primitives import Attention, Gather, Matmul, Sample
 
 _BY_CORE: dict[type[Primitive], Skeleton] = {
-    Attention: attention.SKELETON,
-    Gather: gather.SKELETON,
-    Matmul: matmul.SKELETON,
-    Sample: sample.SKELETON,
+    primitives.AddAt: gather.ADD_AT,
+    primitives.AddRows: sums.ADD_ROWS,
+    primitives.AddSquares: sums.ADD_SQUARES,
+    primitives.Attention: paged.SKELETON,
+    primitives.CrossEntropy: loss.FORWARD,
+    primitives.CrossEntropyGradient: loss.BACKWARD,
+    primitives.DropoutMask: dropout.SKELETON,
+    primitives.Gather: gather.GATHER,
+    primitives.Matmul: matmul.SKELETON,
+    primitives.Pack: pack.SKELETON,
+    primitives.Sample: sample.SKELETON,
+    primitives.SelfAttention: packed.SKELETON,
+    primitives.SelfAttentionGradient: backward.SKELETON,
 }
 
 

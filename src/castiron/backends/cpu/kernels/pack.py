@@ -1,62 +1,59 @@
-"""Converts a matrix from a checkpoint to a weight's type and layout."""
+"""Packs a product's right operand: within a step, or once at load, from a checkpoint."""
 
-from functools import reduce
-
-from castiron.backends.cpu.dots import BlockPanel
+from castiron.backends.cpu.dots import dot_for
 from castiron.backends.cpu.frame import Form, Frame, Routine, Signature
-from castiron.backends.cpu.llvm import I8, Pointer, Value, ceil_div, first_lanes, loop, minimum, when
-from castiron.backends.cpu.vector_math import evaluate, narrow, transpose, widen
-from castiron.formats import BLOCK_FORMATS
-from castiron.ir.buffers import BufferSpec
+from castiron.backends.cpu.isa import Isa
+from castiron.backends.cpu.kernels.panels import Lines, Packer, column_lines, row_lines
+from castiron.backends.cpu.kernels.skeleton import Skeleton
+from castiron.ir.buffers import BufferSpec, Panels
 from castiron.ir.dims import Dim
 from castiron.ir.dtypes import DType
 from castiron.ir.schedule import Kernel
+from castiron.primitives import Pack
 
-ROWS, COLUMNS, PITCH = map(Dim, ("rows", "columns", "pitch"))
-
-
-def pack_routine(source: DType, transposed: bool, target: BufferSpec) -> Routine:
-    """Its arguments: the source, the target, then `ROWS`, `COLUMNS` and the source's `PITCH` in elements."""
-    forms = {
-        "target": Form((ROWS, COLUMNS), target.dtype, target.layout),
-        "source": Form((COLUMNS if transposed else ROWS, PITCH), source, None),
-    }
-    return Routine(pack, Signature(Kernel((), ("source",), ("target",)), tuple(forms.items())))
+_ROWS, _COLUMNS, _PITCH = map(Dim, ("rows", "columns", "pitch"))
 
 
-def _columns(frame: Frame, row: Value, first: Value) -> list[Value]:
-    """A square of the source as f32, one vector for each column. Beyond the edges lie zeros or repeats."""
-    lanes, source = frame.isa.lanes, frame.forms["source"]
-    transposed = source.shape[0] == COLUMNS
-    (line, lines), (start, length) = [(row, frame.size(ROWS)), (first, frame.size(COLUMNS))][:: -1 if transposed else 1]
-    mask = first_lanes(length - start, lanes)
-    stored = ((frame.row("source", minimum(line + i, lines - 1)) + start).load(lanes, mask) for i in range(lanes))
-    square = [widen(frame.isa, each, source.dtype) for each in stored]
-    return square if transposed else transpose(square)
+def right_layout(isa: Isa, dtype: DType) -> Panels:
+    return Panels(isa.panel_rows, dot_for(isa, dtype).run)
+
+
+def lines_of(frame: Frame, name: str) -> Lines:
+    (_, dtype, layout), rows, columns = frame.forms[name], frame.length(name), frame.length(name, 1)
+    if layout:
+        return column_lines(frame.isa, frame[name], dtype, layout, rows, columns)
+    return row_lines(frame.isa, frame[name], dtype, columns, rows, columns)
+
+
+def _pack_into(frame: Frame, target: str, source: Lines, across: bool) -> None:
+    _, dtype, layout = frame.forms[target]
+    assert layout
+    packer = Packer(frame.isa, source, across, frame[target], dtype, layout)
+    for band in frame.tasks(packer.bands()):
+        packer.pack_band(band)
 
 
 def pack(frame: Frame) -> None:
-    isa, (_, dtype, layout) = frame.isa, frame.forms["target"]
-    assert layout
-    columns, stride = frame.length("target", 1), max(isa.lanes, layout.run)
-    step_bytes = dtype.nbytes(layout.rows * layout.run)
-    for panel in frame.tasks(ceil_div(frame.size(ROWS), layout.rows)):
-        panel_start = frame["target"].cast(I8) + panel * ceil_div(columns, layout.run) * step_bytes
-        for lane in loop(0, layout.rows, isa.lanes):
-            for first in loop(0, columns, stride):
-                row = panel * layout.rows + lane
-                values = [each for i in range(0, stride, isa.lanes) for each in _columns(frame, row, first + i)]
-                for offset in range(0, stride, layout.run):
-                    with when(first + offset < columns):
-                        step = panel_start + (first + offset) // layout.run * step_bytes
-                        _store_step(frame, step, lane, values[offset : offset + layout.run])
+    (node,) = frame.kernel.nodes
+    assert isinstance(node.op, Pack)
+    in_panels = frame.forms[node.inputs[0]].layout is not None
+    _pack_into(frame, node.outputs[0], lines_of(frame, node.inputs[0]), across=node.op.transposed != in_panels)
 
 
-def _store_step(frame: Frame, step: Pointer, lane: Value, values: list[Value]) -> None:
-    _, dtype, layout = frame.forms["target"]
-    assert layout
-    if block := BLOCK_FORMATS.get(dtype):
-        BlockPanel(frame.isa, block, step, layout.rows).store(lane, evaluate(block.encoder, *values))
-    else:
-        stored = reduce(Value.interleave, [narrow(frame.isa, each, dtype) for each in values])
-        (step + lane * dtype.nbytes(layout.run)).store(stored)
+def load(frame: Frame) -> None:
+    (lines, _), dtype, _ = frame.forms["source"]
+    across = lines == _COLUMNS
+    sizes = (frame.size(each) for each in (_PITCH, lines, _ROWS if across else _COLUMNS))
+    _pack_into(frame, "target", row_lines(frame.isa, frame["source"], dtype, *sizes), across)
+
+
+def loading_routine(source: DType, transposed: bool, target: BufferSpec) -> Routine:
+    """Its arguments: the source, the target, the target's rows and columns, and the source's pitch in elements."""
+    forms = {
+        "target": Form((_ROWS, _COLUMNS), target.dtype, target.layout),
+        "source": Form((_COLUMNS if transposed else _ROWS, _PITCH), source, None),
+    }
+    return Routine(load, Signature(Kernel((), ("source",), ("target",)), tuple(forms.items())))
+
+
+SKELETON = Skeleton((pack,))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from castiron.backends.cpu.frame import Frame
+from castiron.backends.cpu.kernels.dropout import kept_lanes
 from castiron.backends.cpu.llvm import (
     F32,
     I64,
@@ -17,10 +18,10 @@ from castiron.backends.cpu.llvm import (
     loop,
     select,
 )  # fmt: skip
-from castiron.backends.cpu.vector_math import evaluate, narrow
+from castiron.backends.cpu.vector_math import evaluate, narrow, widen
 from castiron.ir.buffers import Panels
 from castiron.ir.graph import Node
-from castiron.primitives import PAGE_TOKENS, CacheWrite, Map, Normalize, Rope
+from castiron.primitives import PAGE_TOKENS, SCALAR, CacheWrite, Dropout, Map, Normalize, NormalizeGradient, Rope
 
 
 class Piece(NamedTuple):
@@ -52,11 +53,11 @@ class RowProgram:
         self._lanes = frame.isa.lanes
         self._makers = {name: node for node in nodes for name in node.outputs}
         self._heads = head_sizes(frame, nodes)
-        self._moments: dict[Node, tuple[Value, Value]] = {}
+        self._statistics: dict[Node, list[Value]] = {}
         self._slots = {node: self._slot(*node.inputs[2:]) for node in nodes if isinstance(node.op, CacheWrite)}
         for node in nodes:
-            if isinstance(node.op, Normalize):
-                self._moments[node] = self._measure(node.op, node.inputs[0])
+            if isinstance(node.op, Normalize | NormalizeGradient):
+                self._statistics[node] = self._measure(node)
 
     def pieces(self, start: Index, stop: Index, width: int) -> Iterator[Piece]:
         """Loop over some columns of a row of `width`, which must be whole vectors and heads unless they end it."""
@@ -77,7 +78,10 @@ class RowProgram:
     def value(self, name: str, piece: Piece, known: dict[tuple[str, int], Value]) -> Value:
         """`known` remembers the values at this piece's base, so that shared nodes are traced once."""
         if (name, piece.offset) not in known:
-            known[name, piece.offset] = self._compute(name, piece, known)
+            isa, dtype = self._frame.isa, self._frame.forms[name].dtype
+            values = self._compute(name, piece, known)
+            fresh = name in self._makers or name in self._given
+            known[name, piece.offset] = widen(isa, narrow(isa, values, dtype), dtype) if fresh else values
         return known[name, piece.offset]
 
     def store(self, start: Index, stop: Index, width: int) -> None:
@@ -90,42 +94,58 @@ class RowProgram:
                 if node in self._slots:
                     self._write_cache(name, self._slots[node], piece, self.value(node.inputs[0], piece, known))
                 else:
-                    (self._frame.row(name, self._row) + piece.column).store(self.value(name, piece, known), piece.mask)
-
-    def _start(self, name: str) -> Pointer:
-        if name in self._given:
-            return self._given[name]
-        return self._frame.row(name, self._row) if len(self._frame.forms[name].shape) == 2 else self._frame[name]
+                    self._frame.store(name, self._row, piece.column, self._compute(name, piece, known), piece.mask)
 
     def _compute(self, name: str, piece: Piece, known: dict[tuple[str, int], Value]) -> Value:
-        if name not in self._makers:
-            return (self._start(name) + piece.column).load(self._lanes, piece.mask)
-        node = self._makers[name]
-        if isinstance(node.op, Map):
-            results = evaluate(node.op.formula, *(self.value(each, piece, known) for each in node.inputs))
-            return results[node.outputs.index(name)]
+        """Before it is rounded to its buffer's type."""
+        frame, node = self._frame, self._makers.get(name)
+        if name in self._given:
+            return (self._given[name] + piece.column).load(self._lanes, piece.mask)
+        if node is None and frame.forms[name].shape == SCALAR:
+            return frame[name][0].splat(self._lanes)
+        if node is None:
+            return frame.load(name, self._row, piece.column, piece.mask)
         if isinstance(node.op, Rope):
             half = node.op.head_dim // 2
             side, pair = divmod(piece.offset % node.op.head_dim, half)
             x, turns = node.inputs
             halves = (self.value(x, piece._replace(offset=piece.offset + (i - side) * half), known) for i in (0, 1))
-            cos_and_sin = ((self._start(turns) + pair + i * half).load(self._lanes, piece.mask) for i in (0, 1))
+            cos_and_sin = (frame.load(turns, self._row, pair + i * half, piece.mask) for i in (0, 1))
             return evaluate(node.op.formula, *halves, *cos_and_sin)[side]
-        mean, inverse_deviation = self._moments[node]
-        return (self.value(node.inputs[0], piece, known) - mean) * inverse_deviation
+        if isinstance(node.op, Dropout):
+            assert not self._heads, "a head's pieces may straddle the words of a mask"
+            x, mask = node.inputs
+            kept = kept_lanes(frame.row(mask, piece.column // 32)[self._row], I64(piece.column), self._lanes)
+            return select(kept, self.value(x, piece, known) * node.op.scale, 0.0)
+        operands = [self.value(each, piece, known) for each in node.inputs]
+        if isinstance(node.op, Map):
+            return evaluate(node.op.formula, *operands)[node.outputs.index(name)]
+        mean, inverse_deviation, *of_gradient = self._statistics[node]
+        normalized = (operands[0] - mean) * inverse_deviation
+        if isinstance(node.op, Normalize):
+            return normalized
+        mean_gradient, along = of_gradient
+        return (operands[1] - mean_gradient - normalized * along) * inverse_deviation
 
-    def _measure(self, op: Normalize, name: str) -> tuple[Value, Value]:
-        width = self._frame.forms[name].width
+    def _measure(self, node: Node) -> list[Value]:
+        """The row's mean and inverse deviation; for a gradient, also its mean and its share along the row."""
+        norm = node.op.forward if isinstance(node.op, NormalizeGradient) else node.op
+        assert isinstance(norm, Normalize)
+        width = self._frame.forms[node.inputs[0]].width
 
-        def average(term: Callable[[Value], Value]) -> Value:
+        def average(term: Callable[..., Value]) -> Value:
             total = Variable((F32 * self._lanes)(0))
             for piece in self.pieces(0, width, width):
-                terms = term(self.value(name, piece, {}))
+                terms = term(*(self.value(name, piece, {}) for name in node.inputs))
                 total.value += terms if piece.mask is None else select(piece.mask, terms, 0.0)
             return total.value.sum() / float(width)
 
-        mean = average(lambda x: x) if op.centered else F32(0)
-        return mean, 1.0 / intrinsic("sqrt", average(lambda x: (x - mean) * (x - mean)) + op.epsilon)
+        mean = average(lambda x, *_: x) if norm.centered else F32(0)
+        inverse_deviation = 1.0 / intrinsic("sqrt", average(lambda x, *_: (x - mean) * (x - mean)) + norm.epsilon)
+        if norm is node.op:
+            return [mean, inverse_deviation]
+        mean_gradient = average(lambda x, g: g) if norm.centered else F32(0)
+        return [mean, inverse_deviation, mean_gradient, average(lambda x, g: g * (x - mean)) * inverse_deviation]
 
     def _slot(self, positions: str, seats: str, page_table: str) -> Value:
         position, seat = (self._frame[name][self._row].to(I64) for name in (positions, seats))

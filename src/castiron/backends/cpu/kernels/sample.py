@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
+from castiron.backends.cpu.kernels.loss import log_sum_exp, logit_vector
 from castiron.backends.cpu.kernels.skeleton import Skeleton, Specs
 from castiron.backends.cpu.llvm import (
     BOOL,
@@ -26,14 +27,13 @@ from castiron.backends.cpu.llvm import (
     vectors,
     when,
 )  # fmt: skip
-from castiron.backends.cpu.vector_math import LOG2_E, evaluate, exp2
+from castiron.backends.cpu.vector_math import LOG2_E, NEVER, evaluate, exp2
 from castiron.ir import dtypes
 from castiron.ir.dims import fixed, round_up
 from castiron.ir.graph import Result
 from castiron.ir.schedule import Kernel
 from castiron.primitives import Sample, Setting
 
-_NEVER = float("-inf")
 _TINY = 2.0**-126
 
 
@@ -117,32 +117,28 @@ class _Row:
 
 
 def sample(frame: Frame) -> None:
-    ((_, inputs, (tokens, logprobs)),) = frame.kernel.nodes
-    logits_name, output_rows, positions, seats, settings, seeds, history, allowed = inputs
-    lanes, vocab = frame.isa.lanes, frame.forms[logits_name].width
-    for index in frame.tasks(frame.length(logits_name)):
+    (node,) = frame.kernel.nodes
+    tokens, logprobs = node.outputs
+    logits, output_rows, positions, seats, settings, seeds, history, allowed = node.inputs
+    lanes, vocab = frame.isa.lanes, frame.forms[logits].width
+    for index in frame.tasks(frame.length(logits)):
         token_row = frame[output_rows][index].to(I64)
-        seat, logits = frame[seats][token_row].to(I64), frame.row(logits_name, index)
+        seat = frame[seats][token_row].to(I64)
         temperature, top_k, top_p, min_p, *penalties = (frame.row(settings, seat)[each] for each in Setting)
         row = _Row(frame.row(frame.kernel.scratch[0], index), vocab, lanes)
 
-        def logit_vector(first: Index, mask: Value | None) -> Value:
-            values = (logits + first).load(lanes, mask)  # noqa: B023
-            return values if mask is None else select(mask, values, _NEVER)
-
         penalized = penalties[0].ne(1.0) | penalties[1].ne(0.0) | penalties[2].ne(0.0)
-        best_logits, best_scores = Variable((F32 * lanes)(_NEVER)), Variable((F32 * lanes)(_NEVER))
+        best_scores = Variable((F32 * lanes)(NEVER))
         for first, mask in vectors(vocab, lanes):
-            scores = Variable(logit_vector(first, mask))
-            best_logits.value = maximum(scores.value, best_logits.value)
+            scores = Variable(logit_vector(frame, logits, index, first, mask))
             with when(penalized):
                 seen = (frame.row(history, seat) + first).load(lanes, mask)
                 (scores.value,) = evaluate(Sample.penalty, scores.value, seen, *penalties)
             permitted = (frame.row(allowed, seat).cast(I8) + first // 8).load(lanes // 8).view(BOOL)
-            scores.value = select(permitted, scores.value, _NEVER)
+            scores.value = select(permitted, scores.value, NEVER)
             best_scores.value = maximum(scores.value, best_scores.value)
             (row.values + first).store(scores.value)
-        best_logit, best_score = best_logits.value.fold(maximum), best_scores.value.fold(maximum)
+        best_score = best_scores.value.fold(maximum)
 
         chosen = Variable(0)
         with when(temperature.eq(0.0)):
@@ -161,11 +157,8 @@ def sample(frame: Frame) -> None:
             (point,) = evaluate(Sample.draw, frame[positions][token_row], *key)
             chosen.value = row.walk(floor.value, point * row.mass(floor.value))
 
-        sums = Variable((F32 * lanes)(0))
-        for first, mask in vectors(vocab, lanes):
-            sums.value += exp2((logit_vector(first, mask) - best_logit) * LOG2_E)
         frame[tokens][index] = chosen.value.to(I32)
-        frame[logprobs][index] = logits[chosen.value] - best_logit - intrinsic("log", sums.value.sum())
+        frame[logprobs][index] = frame.row(logits, index)[chosen.value] - log_sum_exp(frame, logits, index)
 
 
 def _scratch(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Result]:

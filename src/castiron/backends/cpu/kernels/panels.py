@@ -1,0 +1,118 @@
+"""Copies a matrix of any type and layout into `Panels`."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+from castiron.backends.cpu.dots import BlockPanel
+from castiron.backends.cpu.isa import Isa
+from castiron.backends.cpu.llvm import I8, I64, Index, Pointer, Value, ceil_div, first_lanes, loop, minimum, when
+from castiron.backends.cpu.vector_math import element_type, evaluate, narrow, transpose, widen
+from castiron.formats import BLOCK_FORMATS
+from castiron.ir.buffers import Panels
+from castiron.ir.dims import round_up
+from castiron.ir.dtypes import DType
+
+
+class Lines(NamedTuple):
+    """A matrix as the lines along which it can be read a vector at a time."""
+
+    number: Index
+    length: Index
+    read: Callable[[Value, int, Value], list[Value]]  # (first line, lines, start) to f32. Beyond the edges lie zeros.
+    multiple: int = 1  # Of the lines that can be read together.
+
+
+def row_lines(isa: Isa, start: Pointer, dtype: DType, pitch: Index, rows: Index, columns: Index) -> Lines:
+    def read(first: Value, count: int, column: Value) -> list[Value]:
+        inside, corner = first_lanes(columns - column, isa.lanes), start.cast(element_type(dtype)) + column
+        lines = [(corner + (first + i) * pitch, first + i < rows) for i in range(count)]
+        for line, _ in lines:  # So many streams at once are too much for the hardware.
+            (line + 8 * isa.lanes).prefetch()
+        return [widen(isa, line.load(isa.lanes, inside & exists), dtype) for line, exists in lines]
+
+    return Lines(rows, columns, read)
+
+
+def panel_step(start: Pointer, dtype: DType, layout: Panels, columns: Index, row: Value, column: Value) -> Pointer:
+    """The step of the panel that holds (row, column)."""
+    steps = row // layout.rows * ceil_div(columns, layout.run) + column // layout.run
+    return start.cast(I8) + steps * dtype.nbytes(layout.rows * layout.run)
+
+
+def read_step(isa: Isa, step: Pointer, dtype: DType, layout: Panels, row: Value, rows: int) -> list[Value]:
+    """Each column of a step as f32, for `rows` rows from `row` on."""
+    if block := BLOCK_FORMATS.get(dtype):
+        return evaluate(block.decoder, *BlockPanel(isa, block, step, layout.rows).load(row % layout.rows, rows))
+    stored = (step.cast(element_type(dtype)) + row % layout.rows * layout.run).load(rows * layout.run)
+    if layout.run == 1:
+        return [widen(isa, stored, dtype)]
+    picks = (range(first, rows * layout.run, layout.run) for first in range(layout.run))
+    return [widen(isa, stored.shuffle(each) if rows > 1 else stored.lane(each[0]), dtype) for each in picks]
+
+
+def column_lines(isa: Isa, start: Pointer, dtype: DType, layout: Panels, rows: Index, columns: Index) -> Lines:
+    """Of a matrix that is in panels already. Past its last column lie repeats."""
+
+    def read(first: Value, count: int, row: Value) -> list[Value]:
+        wanted = (minimum(first + i, columns - 1) for i in range(0, count, layout.run))
+        steps = (panel_step(start, dtype, layout, columns, row, column) for column in wanted)
+        return [line for step in steps for line in read_step(isa, step, dtype, layout, row, isa.lanes)]
+
+    return Lines(columns, rows, read, layout.run)
+
+
+class Packer(NamedTuple):
+    """The source's lines become the target's rows, or if `across`, its columns. The work goes band by band."""
+
+    isa: Isa
+    source: Lines
+    across: bool
+    target: Pointer
+    dtype: DType
+    layout: Panels
+
+    @property
+    def _band(self) -> int:
+        return max(self.isa.lanes, self.source.multiple, self.layout.run if self.across else 1)
+
+    def _padded_rows(self, rows: Index) -> Value:
+        return ceil_div(rows, self.layout.rows) * self.layout.rows
+
+    def bands(self) -> Value:
+        return ceil_div(self.source.number if self.across else self._padded_rows(self.source.number), self._band)
+
+    def pack_band(self, band: Value) -> None:
+        lanes, source, first = self.isa.lanes, self.source, band * self._band
+        if self.across:
+            for row in loop(0, self._padded_rows(source.length), min(lanes, self.layout.rows)):
+                self._store(row, first, source.number, source.read(first, self._band, row))
+            return
+        stride = round_up(self.layout.run, lanes)
+        for column in loop(0, source.length, stride):
+            squares = [source.read(first, self._band, column + i) for i in range(0, stride, lanes)]
+            for top in range(0, self._band, lanes):
+                with when(first + top < self._padded_rows(source.number)):
+                    values = [each for square in squares for each in transpose(square[top : top + lanes])]
+                    self._store(first + top, column, source.length, values)
+
+    def pack(self) -> None:
+        for band in loop(self.bands()):
+            self.pack_band(band)
+
+    def _store(self, row: Value, column: Value, columns: Index, values: list[Value]) -> None:
+        """`values` are neighbouring columns, with lanes across the rows from `row` on."""
+        isa, dtype, (rows, run) = self.isa, self.dtype, self.layout
+        first_step = panel_step(self.target, dtype, self.layout, columns, row, column)
+        for offset in range(0, len(values), run):
+            with when(column + offset < I64(columns)):
+                step = first_step + dtype.nbytes(rows * offset)
+                if block := BLOCK_FORMATS.get(dtype):
+                    fields = evaluate(block.encoder, *values[offset : offset + run])
+                    BlockPanel(isa, block, step, rows).store(row % rows, fields)
+                else:
+                    stored = reduce(
+                        Value.interleave, [narrow(isa, each, dtype) for each in values[offset : offset + run]]
+                    )
+                    mask = first_lanes(rows * run, isa.lanes * run) if rows < isa.lanes else None
+                    (step + row % rows * dtype.nbytes(run)).store(stored, mask)

@@ -1,0 +1,137 @@
+"""`castiron train`"""
+
+import contextlib
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from click import argument, command, option
+
+from castiron.cli.options import model_options, step_options, too_long_option
+from castiron.cli.progress import progress_bar
+from castiron.errors import CastironError, require_number
+
+if TYPE_CHECKING:
+    from castiron.data import Dataset
+
+_LINES = 20  # Of progress over a run, where there is no terminal for a bar.
+_TIME_CONSTANT_SECONDS = 300  # Of the estimate of the time left.
+
+
+@command()
+@model_options
+@argument("data")
+@option("--out", required=True, metavar="DIR", help="Gets the model or adapter, checkpoints, metrics and a plot.")
+@option("--epochs", type=float, help="Passes over the data. Default: 3.")
+@option("--steps", type=int, help="The number of updates, instead of --epochs.")
+@option("--lr", type=float, help="The peak learning rate. Default: 1e-4, or 5e-4 for LoRA.")
+@option("--warmup", type=int, metavar="STEPS", help="Default: 5% of the run.")
+@option("--decay/--no-decay", help="Default: after the warm-up, the rate falls to a tenth.")
+@option("--weight-decay", type=float, help="Of matrices. Default: 0.")
+@option("--clip", type=float, help="The limit on the gradient's norm; 0 is none. Default: 1.")
+@option("--lora-alpha", type=float, help="Default: twice the rank.")
+@option("--seed", type=int, help="Of shuffling, dropout and fresh weights. Default: 0.")
+@option("--held-out", type=float, metavar="SHARE", help="Keep this share of the samples for evaluation.")
+@option("--shuffle/--no-shuffle", help="Default: shuffle each epoch.")
+@too_long_option
+@option("--save-every", type=float, metavar="MINUTES", help="Default: 10.")
+@option("--resume", is_flag=True, help="Go on from the last checkpoint in DIR.")
+@option("--overwrite", is_flag=True, help="Replace a model that DIR holds.")
+@step_options
+def train(
+    source: str,
+    data: str,
+    out: str,
+    resume: bool = False,
+    overwrite: bool = False,
+    save_every: float = 10,
+    **given: Any,
+) -> None:
+    """Fine-tune on DATA: a .txt, .jsonl, .json, .csv or .parquet file. Ctrl-C saves and stops."""
+    from castiron.train.run import Run  # Imported here, so that `run` starts sooner.
+
+    seconds_between_saves = 60 * require_number("--save-every", save_every, 0, 1e9)
+    if resume and overwrite:
+        raise CastironError("Give --resume or --overwrite, not both.")
+    if given.get("clip") == 0:
+        given["clip"] = None
+    with progress_bar("Reading the data") as progress:
+        run = Run(source, data, out, given, resume, overwrite, progress)
+    trainer, course = run.trainer, run.course
+    note_dropped(course.dataset)
+    held_out = f", {len(course.held_out):,} more held out" * bool(len(course.held_out))
+    _say(f"{len(course.training):,} samples of {course.tokens:,} tokens{held_out}.")
+    _say(f"{course.steps:,} steps of up to {trainer.options.batch_tokens:,} tokens, on {trainer.device}.")
+    _say(trainer.summary)
+
+    with _stop_requests() as stops:
+        with _step_display(trainer.steps, course.steps) as show:
+            for record in run.steps(seconds_between_saves):
+                show(record)
+                if stops:
+                    break
+        run.save()
+    if trainer.steps < course.steps:
+        _say(f"Saved step {trainer.steps:,}. To go on, repeat the command with --resume.")
+        sys.exit(128 + stops[0])
+    _say(f"Saved. Try it: castiron run {shlex.quote(out)}")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def note_dropped(dataset: "Dataset") -> None:
+    notes = {
+        "Skipped, as too long": dataset.skipped_too_long,
+        "Cut to the context": dataset.cut,
+        "Skipped, with nothing to predict": dataset.nothing_to_predict,
+    }
+    for note, count in notes.items():
+        if count:
+            _say(f"{note}: {count:,} of the samples.")
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Collects the signals that ask for a stop. After one, the next acts as usual."""
+    stops: list[int] = []
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def note(number: int, frame: object) -> None:
+        stops.append(number)
+        restore()
+
+    usual = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stops
+    finally:
+        restore()
+
+
+@contextlib.contextmanager
+def _step_display(done: int, total: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}", progress.TimeRemainingColumn()
+    screen, in_terminal = console.Console(stderr=True), sys.stderr.isatty()
+    with progress.Progress(
+        *columns, console=screen, disable=not in_terminal, speed_estimate_period=_TIME_CONSTANT_SECONDS
+    ) as bar:
+        task, latest = bar.add_task("", total=total, completed=done), dict[str, float]()
+
+        def show(record: dict[str, float]) -> None:
+            latest.update(record)
+            held_out = f"  held out {latest['held_out_loss']:.4f}" if "held_out_loss" in latest else ""
+            text = f"loss {record['loss']:.4f}{held_out}  {record['tokens'] / record['seconds']:,.0f} tokens/s"
+            bar.update(task, completed=record["step"], description=text)
+            if not in_terminal and (record["step"] % -(-total // _LINES) == 0 or record["step"] in (done + 1, total)):
+                left = (total - record["step"]) * record["seconds"]
+                _say(f"step {record['step']:,}/{total:,}  {text}  {left:,.0f} s left")
+
+        yield show

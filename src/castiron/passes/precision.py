@@ -1,0 +1,34 @@
+"""Chooses the activations that are held in bf16.
+
+A buffer's type rounds its value even where fusion keeps it out of memory, so no later pass can change a result.
+"""
+
+from castiron.ir.buffers import Role
+from castiron.ir.dtypes import BF16, F32
+from castiron.ir.graph import Graph, Pattern
+
+
+def lower_precision(graph: Graph, saved_too: bool = False) -> Graph:
+    """Round what every reader would round anyway, and with `saved_too`, what forward keeps for backward."""
+    read, wide, exact, saved = set[str](), set[str](), set[str](), set[str]()
+    for node in graph.nodes:
+        rounded = node.op.rounded_inputs(*graph.specs(node.inputs))
+        read.update(node.inputs)
+        wide.update(name for index, name in enumerate(node.inputs) if index not in rounded)
+        exact.update(node.inputs[index] for index in (*node.op.exact_inputs, *node.op.updates))
+        if node.backward and saved_too:
+            saved.update(node.inputs)
+
+    chosen = set()
+    for node in graph.nodes:
+        # A norm's result is not saved in the end: backward computes it again.
+        keeps = not node.backward and node.op.pattern is not Pattern.ROW
+        for spec in graph.specs(node.outputs):
+            free = (spec.role, spec.dtype, len(spec.shape), spec.alias_of) == (Role.ACTIVATION, F32, 2, None)
+            worthwhile = spec.name not in wide or (keeps and spec.name in saved)
+            if free and worthwhile and spec.name in read and spec.name not in exact:
+                chosen.add(spec.name)
+    buffers = {
+        name: spec._replace(dtype=BF16) if graph.owner(name) in chosen else spec for name, spec in graph.buffers.items()
+    }
+    return Graph(buffers, graph.nodes)

@@ -1,0 +1,111 @@
+"""A whole run from a data file to an output folder, which can stop at any moment and resume."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from datetime import datetime
+from typing import Any
+
+from castiron.errors import CastironError
+from castiron.runtime.files import Location, ModelFiles
+from castiron.train.blueprint import TrainingBlueprint
+from castiron.train.course import Course, CourseOptions, Progress, read_data
+from castiron.train.folder import RunFolder
+from castiron.train.metrics import Metrics
+from castiron.train.options import OF_THE_MACHINE
+from castiron.train.trainer import Trainer
+
+_EVALUATIONS = 10  # Of the held-out samples, over a run.
+
+
+class Run:
+    def __init__(
+        self,
+        source: Location,
+        data: Location,
+        out: Location,
+        given: Mapping[str, Any],
+        resume: bool,
+        overwrite: bool,
+        on_progress: Progress,
+    ) -> None:
+        """`given` holds the `CourseOptions` and `TrainOptions` that the user chose. Every refusal comes first."""
+        self.folder = RunFolder(out)
+        saved = self.folder.saved() if resume else None
+        notes = saved.record["notes"] if saved else {"started": datetime.now().isoformat(), "source": str(source)}
+        if saved:
+            given = self._continued(notes, str(source), given)
+        of_course = {field.name for field in fields(CourseOptions)}
+        course_options = CourseOptions(**{name: given[name] for name in of_course & given.keys()})
+        chosen = {name: value for name, value in given.items() if name not in of_course}
+
+        files = (
+            ModelFiles.open(out)
+            if saved
+            else ModelFiles.open(source, chosen.get("adapter"), chosen.get("random_weights", False))
+        )
+        # Some chat templates write the date, and a resumed run must see the same samples.
+        started = datetime.fromisoformat(notes["started"])
+        dataset = read_data(files, data, chosen.get("context"), course_options.too_long, on_progress, started)
+        if notes.get("data", dataset.fingerprint) != dataset.fingerprint:
+            raise CastironError(f"{data} is not the data that the run in {out} began with. Start a new run from {out}.")
+        self.course = Course(
+            dataset, course_options, chosen, is_lora="lora_rank" in chosen or files.adapter is not None
+        )
+
+        if saved:
+            machine = {name: chosen[name] for name in OF_THE_MACHINE if name in chosen}
+            self.trainer = Trainer.resume(out, schedule=self.course.options.schedule, **machine)
+        else:
+            blueprint = TrainingBlueprint.of(files, self.course.options)
+            overwrite = overwrite or (resume and self.folder.owner() is not None)  # It stopped before its first save.
+            self.folder.check(None, blueprint, overwrite)
+            self.trainer = Trainer(blueprint)
+            self.folder.claim(self.trainer.run_id, blueprint, overwrite)
+        lasting = {name: value for name, value in given.items() if name not in OF_THE_MACHINE}
+        self.trainer.notes = notes | {"data": dataset.fingerprint, "given": lasting}
+        self._metrics = Metrics(self.folder.path, self.trainer.steps)
+
+    def _continued(self, notes: Mapping[str, Any], source: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that the run began with. Only its length and those of the machine may change."""
+        if "given" not in notes:
+            raise CastironError(f"The run in {self.folder.path} was saved from Python. Go on with Trainer.resume.")
+        before, lengths = dict(notes["given"]), ("steps", "epochs")
+        for name, value in given.items():
+            if name not in (*OF_THE_MACHINE, *lengths) and before.get(name) != value:
+                option = f"--{name.replace('_', '-')}"
+                began = f"with {option} {before[name]}" if name in before else f"without {option}"
+                raise CastironError(f"The run in {self.folder.path} began {began}. To resume it, leave {option} out.")
+        if source not in (notes["source"], str(self.folder.path)):
+            raise CastironError(f"The run in {self.folder.path} began from {notes['source']}. To resume it, give that.")
+        resized = any(name in given for name in lengths)
+        return {name: value for name, value in before.items() if not (resized and name in lengths)} | dict(given)
+
+    def steps(self, seconds_between_saves: float) -> Iterator[dict[str, float]]:
+        """Train, and give each step's line of the metrics. The caller saves at the end."""
+        trainer, course, last_save = self.trainer, self.course, time.monotonic()
+        for epoch, batch in course.batches(trainer.steps):
+            start = time.perf_counter()
+            loss = trainer.step([course.dataset[index] for index in batch])
+            seconds, step = time.perf_counter() - start, trainer.steps
+            record = {
+                "step": step,
+                "loss": loss,
+                "epoch": epoch,
+                "lr": trainer.lr(step),
+                "gradient_norm": trainer.gradient_norm,
+                "tokens": int(course.dataset.lengths[batch].sum()),
+                "seconds": round(seconds, 4),
+            }
+            if len(course.held_out) and (step % math.ceil(course.steps / _EVALUATIONS) == 0 or step == course.steps):
+                record["held_out_loss"] = trainer.evaluate(course.dataset[index] for index in course.held_out)
+            self._metrics.add(record)
+            if time.monotonic() - last_save >= seconds_between_saves and step < course.steps:
+                self.save()
+                last_save = time.monotonic()
+            yield record
+
+    def save(self) -> None:
+        self.trainer.save(self.folder.path)
+        self._metrics.plot()

@@ -1,0 +1,146 @@
+"""`castiron.Trainer`"""
+
+import math
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from castiron.checkpoints import read_file
+from castiron.errors import CastironError
+from castiron.ir.dtypes import Array
+from castiron.ir.graph import STEP
+from castiron.models.buffers import CONTEXT
+from castiron.passes.backward import ZERO, gradient_name
+from castiron.passes.optimizer import GRADIENT_NORM, MEASURE, STEPS_DONE, UPDATE
+from castiron.primitives.dropout import SAMPLE_BITS
+from castiron.runtime.compile import EVALUATE
+from castiron.runtime.files import Location
+from castiron.train.batches import Batches, Sample, require_targets
+from castiron.train.blueprint import TrainingBlueprint
+from castiron.train.folder import RunFolder, Saved
+from castiron.train.options import OF_THE_MACHINE, TrainOptions
+from castiron.train.tensors import TrainedTensors
+
+MAX_STEPS = 2**24  # The arena counts them in an f32.
+
+# What made the weights, which a checkpoint holds in their place.
+_OF_THE_START = ("adapter", "random_weights", "lora_alpha", "lora_targets")
+
+
+class Trainer:
+    """Fine-tunes a model, given by its Hugging Face id or its folder. docs/training.md lists the options."""
+
+    def __init__(self, source: Location | TrainingBlueprint, batch_tokens: int = 2048, **options: Any) -> None:
+        if not isinstance(source, TrainingBlueprint):
+            source = TrainingBlueprint.read(source, TrainOptions.of({"batch_tokens": batch_tokens, **options}))
+        self._blueprint = blueprint = source.fetched()
+        self.options, self.config, self.plan = blueprint.options, blueprint.config, blueprint.compiled.plan
+        self.context, self.micro_batch_tokens = blueprint.compiled.bounds[CONTEXT], blueprint.micro_batch_tokens
+        self.summary = blueprint.summary
+        self.recompute, self.device = blueprint.recompute, blueprint.compiled.backend.description
+        self.run_id = os.urandom(8).hex()
+        self.notes: dict[str, Any] = {}  # Any JSON data. It is saved and resumed with the run.
+        self.empty_samples = 0  # So far, those that had nothing to predict.
+
+        self.program = program = blueprint.build()
+        self._batches, self._tensors = Batches(program, self.config.vocab), TrainedTensors(blueprint, program)
+        self._lock = threading.Lock()
+        if self.options.guard:  # Which starts everything as NaN.
+            for name in (STEPS_DONE, *(f"{each.name}{kind}" for each in blueprint.trained for kind in self._state)):
+                program[name][...] = 0
+
+    @property
+    def _state(self) -> list[str]:
+        return [f".{kind}" for kind in self.options.update.state]
+
+    @property
+    def steps(self) -> int:
+        """How many updates the weights have had."""
+        return int(self.program[STEPS_DONE][0])
+
+    @property
+    def gradient_norm(self) -> float:
+        """Of the last step, before clipping."""
+        return float(self.program[GRADIENT_NORM][0])
+
+    def lr(self, step: int) -> float:
+        return self.options.lr * (self.options.schedule.share(step) if self.options.schedule else 1)
+
+    def step(self, samples: Iterable[Sample]) -> float:
+        """One update, from samples of any lengths. Gives the mean loss per predicted token, from before it.
+
+        A sample is a list of ids, or {"ids": ..., "loss_mask": ...} where the mask marks the tokens to predict.
+        """
+        checked, program = list(self._batches.check(samples)), self.program
+        counts = [int(sample.predicts.sum()) for sample in checked]
+        predicted = require_targets(sum(counts))
+        with self._lock:
+            number = self.steps + 1
+            if len(checked) > 1 << SAMPLE_BITS or number > MAX_STEPS:
+                raise CastironError(f"A run has at most {MAX_STEPS:,} steps, of {1 << SAMPLE_BITS:,} samples each.")
+            high, low = divmod(self.options.seed, 2**32)
+            program["dropout_key"].view(np.uint32)[:] = low, high, self.steps
+            for name, value in {
+                "loss_scale": 1 / predicted,
+                **self.options.update.scalars(self.lr(number), number),
+            }.items():
+                program[name][0] = value
+
+            program.run({}, ZERO)
+            loss = self._batches.total_loss(checked, STEP)[0] / predicted
+            program.run({}, MEASURE)
+            if not math.isfinite(loss + self.gradient_norm):
+                raise CastironError(
+                    f"Step {number} has a loss of {loss:.4g} and a gradient norm of {self.gradient_norm:.4g}, so the "
+                    "weights were left as they were. Try a lower lr."
+                )
+            program.run({}, UPDATE)
+            self.empty_samples += counts.count(0)
+        return loss
+
+    def evaluate(self, samples: Iterable[Sample]) -> float:
+        """The mean loss per predicted token, without dropout. Changes nothing."""
+        with self._lock:
+            return self._batches.mean_loss(samples, EVALUATE, f".{EVALUATE}")
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of the trained weights, named and shaped as in the checkpoint."""
+        with self._lock:
+            return self._tensors.copies()
+
+    def gradients(self) -> dict[str, Array]:
+        """Those of the last step, before clipping."""
+        with self._lock:
+            return self._tensors.copies(gradient_name(""))
+
+    def save(self, folder: Location, overwrite: bool = False) -> None:
+        """Write a model or an adapter that transformers and PEFT load, and what `resume` needs."""
+        output = RunFolder(folder)
+        with self._lock:
+            options = asdict(self.options) | {"context": self.context, "micro_batch_tokens": self.micro_batch_tokens}
+            lasting = {name: value for name, value in options.items() if name not in OF_THE_MACHINE + _OF_THE_START}
+            record = {"run": self.run_id, "steps": self.steps, "options": lasting, "notes": self.notes}
+            state = {name: tensor for kind in self._state for name, tensor in self._tensors.pending(kind).items()}
+            output.claim(self.run_id, self._blueprint, overwrite)
+            output.save(self._blueprint, self._tensors.pending(), state, record)
+
+    @staticmethod
+    def resume(folder: Location, **changes: Any) -> "Trainer":
+        """Go on from `save`, to the same bits as an unbroken run, unless `changes` to the options say otherwise."""
+        if not (saved := RunFolder(folder).saved()):
+            raise CastironError(
+                f"{folder} holds no checkpoint of a Castiron run. To start from it, use Trainer(folder)."
+            )
+        trainer = Trainer(folder, **saved.record["options"] | changes)
+        trainer._restore(saved)
+        return trainer
+
+    def _restore(self, saved: Saved) -> None:
+        tensors = read_file(saved.state)
+        for kind in self._state:
+            self._tensors.restore(tensors, kind)
+        self.program[STEPS_DONE][0], self.run_id, self.notes = (saved.record[key] for key in ("steps", "run", "notes"))
