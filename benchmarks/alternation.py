@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -32,38 +33,45 @@ def alternate(sides: Mapping[str, Sequence[Setup]], rounds: int) -> dict[str, li
     return best
 
 
-@contextmanager
-def isolated(make_timer: Callable[..., Timer], *arguments: Any, repeats: int = 1) -> Iterator[Timer]:
-    """`make_timer(*arguments)` in a process of its own. Each call gives the median of `repeats`.
+class Worker:
+    """A timer in another process. It is suspended between calls, so its threads cannot spin on a rival's cores."""
 
-    The process is suspended between calls, so its thread pool cannot spin on a rival's cores.
-    """
-    context = multiprocessing.get_context("spawn")
-    near, far = context.Pipe()
-    worker = context.Process(target=_serve, args=(far, make_timer, arguments))
-    worker.start()
-    far.close()
-    process = psutil.Process(worker.pid)
+    def __init__(self, name: str, process: psutil.Process, pipe: Connection, repeats: int) -> None:
+        self._name, self._process, self._pipe, self._repeats = name, process, pipe, repeats
+        self._answer()  # That it is ready.
 
-    def answer() -> Any:
+    def __call__(self) -> float:
+        self._process.resume()
+        self._pipe.send(self._repeats)
+        return self._answer()
+
+    def peak_bytes(self) -> int:
+        """The most resident memory that it has had, without its subprocesses. Only on Linux."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+    def _answer(self) -> Any:
         try:
-            value = near.recv()
+            value = self._pipe.recv()
         except EOFError:
-            raise RuntimeError(f"The process for {make_timer.__module__} ended early; see its error above.") from None
-        process.suspend()
+            raise RuntimeError(f"The process for {self._name} ended early; see its error above.") from None
+        self._process.suspend()
         return value
 
-    def timer() -> float:
-        process.resume()
-        near.send(repeats)
-        return answer()
 
+@contextmanager
+def isolated(make_timer: Callable[..., Timer], *arguments: Any, repeats: int = 1) -> Iterator[Worker]:
+    """`make_timer(*arguments)` in a process of its own. Each call gives the median of `repeats`."""
+    context = multiprocessing.get_context("spawn")
+    near, far = context.Pipe()
+    process = context.Process(target=_serve, args=(far, make_timer, arguments))
+    process.start()
+    far.close()
     try:
-        answer()
-        yield timer
+        yield Worker(f"{make_timer.__module__}.{make_timer.__name__}", psutil.Process(process.pid), near, repeats)
     finally:
-        worker.kill()
-        worker.join()
+        process.kill()
+        process.join()
 
 
 def _serve(pipe: Connection, make_timer: Callable[..., Timer], arguments: Sequence[Any]) -> None:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import platformdirs
 
-from castiron.checkpoints import locate
-
 CACHE = Path(platformdirs.user_cache_dir("castiron-peers"))
 
 
@@ -17,6 +15,8 @@ class Checkpoint(NamedTuple):
     hub_id: str | None  # None for the random model.
 
     def folder(self) -> Path:
+        from castiron.checkpoints import locate  # Late, to keep Castiron out of a peer's process and its memory.
+
         return locate(self.hub_id) if self.hub_id else _random_llama(CACHE / "checkpoints" / self.stem)
 
 

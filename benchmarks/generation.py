@@ -6,7 +6,7 @@ The first run builds llama.cpp and writes about 12 GB of model files to the user
 import argparse
 from importlib.metadata import PackageNotFoundError
 
-from benchmarks import llama_cpp, openvino_peer, ours, transformers_peer
+from benchmarks import arguments, llama_cpp, openvino_peer, ours, transformers_peer
 from benchmarks.alternation import alternate
 from benchmarks.cases import Case, Side, Start, Throughput
 from benchmarks.checkpoints import GPT2, RANDOM_1B, SMOL_135M, SMOL_360M, Checkpoint
@@ -35,31 +35,16 @@ CASES: list[Case] = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="cases with any of these in their name")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all; bare: none")
-    parser.add_argument("--threads", type=int, default=2, help="for every side (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=5, help="turns of each side in a case (default: %(default)s)")
-    parser.add_argument("--list", action="store_true", help="name the cases and run nothing")
-    options = parser.parse_args()
-
-    cases = [case for case in CASES if any(text.lower() in case.name.lower() for text in options.only)]
-    if not cases:
-        parser.error("--only matches no case. See --list.")
-    if min(options.threads, options.rounds) < 1:
-        parser.error("--threads and --rounds must be at least 1.")
-    if options.list:
-        print(*(case.name for case in cases), sep="\n")
-        return
-
+    options = arguments.parse(parser, CASES, PEERS)
     sides: list[Side] = [ours, *(side for name, side in PEERS.items() if name in options.peers)]
     try:
         table = Table({side.NAME: side.version() for side in sides})
     except PackageNotFoundError as error:
         parser.error(f"{error.name} is not installed. See benchmarks/requirements.txt, or leave it out with --peers.")
     # Whatever must be built or converted is, before any timing.
-    setups = [{side.NAME: side.setups(case, options.threads) for side in sides} for case in cases]
+    setups = [{side.NAME: side.setups(case, options.threads) for side in sides} for case in options.cases]
     table.print_header(options.threads, options.rounds)
-    for case, rivals in zip(cases, setups, strict=True):
+    for case, rivals in zip(options.cases, setups, strict=True):
         table.print_row(case.name, alternate(rivals, options.rounds), case.tokens)
 
 
