@@ -8,7 +8,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 	@# The README's first command, with the newest dependencies and no extras.
 	$(PYTHON) -m venv --clear build/plain
 	build/plain/bin/pip install -q .
@@ -16,7 +16,9 @@ test: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks.generation $(ARGS)
+	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.accuracy
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -11,7 +11,30 @@ from castiron.ir.dims import Dim
 from castiron.ir.dtypes import F32, I32
 from castiron.ir.formula import trace
 from castiron.ir.graph import Graph
-from castiron.primitives import PAGE_TOKENS, Attention, CacheWrite, Gather, Map, Matmul, Normalize, Rope, Sample
+from castiron.ir.philox import keep_threshold
+from castiron.primitives import (
+    PAGE_TOKENS,
+    AddAt,
+    AddRows,
+    AddSquares,
+    Attention,
+    CacheWrite,
+    CrossEntropy,
+    CrossEntropyGradient,
+    Draw,
+    Dropout,
+    DropoutMask,
+    Gather,
+    Map,
+    Matmul,
+    Normalize,
+    NormalizeGradient,
+    Pack,
+    Rope,
+    Sample,
+    SelfAttention,
+    SelfAttentionGradient,
+)
 from castiron.runtime.compile import compile
 from castiron.runtime.program import Program
 
@@ -21,9 +44,10 @@ TOLERANCES = {"f32": 2e-6, "f16": 2e-6, "bf16": 6e-3, "q8_0": 1.2e-2}
 
 @dataclass
 class Case:
-    """`steps` holds the inputs of each step. Outputs have a row for each of a step's rows."""
+    """`steps` holds the inputs of each step. The first one's length is the step's rows."""
 
     tolerance: float = TOLERANCES["f32"]
+    floor: float = 0.0  # Of the size that a row's error is measured against, for rows that cancel to nothing.
     graph: Graph = field(default_factory=Graph)
     weights: dict = field(default_factory=dict)
     steps: list = field(default_factory=list)
@@ -53,6 +77,9 @@ class Case:
         first, *_ = self.graph.apply(op, inputs, names, role=Role.OUTPUT if output else Role.ACTIVATION)
         return first
 
+    def output(self, *buffers):
+        self.graph.buffers.update({each.name: each._replace(role=Role.OUTPUT) for each in buffers})
+
     def run(self, backend):
         counts = [len(next(iter(step.values()))) for step in self.steps]
         program = Program(compile(self.graph, backend, {ROWS: max(counts)}, guard=True))
@@ -64,7 +91,12 @@ class Case:
             for name, values in step.items():
                 program[name][: len(values)] = values
             program.run({ROWS: count})
-            results += [program[name][:count].copy() for name in outputs]
+            results += [
+                self.graph.buffers[name]
+                .view(program.memory, program.compiled.plan.buffers[name].offset, {ROWS: count})
+                .copy()
+                for name in outputs
+            ]
         return results
 
 
@@ -146,7 +178,7 @@ def attention(dtype, heads, kv_heads, head_dim):
         for x in (k, v)
     )
     mixed = case.apply(Attention(head_dim**-0.5, 10 * PAGE_TOKENS), q, keys, values, *places)
-    case.graph.buffers[mixed.name] = mixed._replace(role=Role.OUTPUT)
+    case.output(mixed)
     return case
 
 
@@ -187,7 +219,96 @@ def sample(vocab):
     return case
 
 
+def backward_products(dtype, right="f32"):
+    """A weight's gradient, whose depth is the run-time rows, and an input's, through a weight that is in panels."""
+    case = Case(TOLERANCES[dtype])
+    x, incoming = case.rows("x", 96, [1, 2, 77, 1400]), case.rows("incoming", 45, [1, 2, 77, 1400])
+    pack, weight = Pack(formats.WEIGHT_DTYPES[dtype], transposed=True), case.weight((45, 96), right)
+    case.apply(Matmul(left_transposed=True), incoming, case.apply(pack, x), output=True)
+    case.apply(Matmul(), incoming, case.apply(pack, weight), output=True)
+    case.apply(functions.zero, case.apply(Matmul(), x, weight), output=True)
+    return case
+
+
+def norm_gradient(centered):
+    case = Case()
+    op = NormalizeGradient(Normalize(1e-3, centered))
+    case.apply(op, case.rows("x", 50, [9]), case.rows("incoming", 50, [9]), output=True)
+    return case
+
+
+def sums():
+    case = Case()
+    x, table = case.rows("x", 70, [1, 200]), case.weight((300, 70))
+    for step in case.steps:
+        step["ids"] = case.random.integers(5, size=len(step["x"]))
+    ids, zeros = case.declare("ids", Role.INPUT, (ROWS,), I32), (case.weight((70,)), case.weight((1,)), table)
+    columns, total, rows = (case.apply(functions.zero, each, output=True) for each in zeros)
+    case.apply(AddRows(trace(functions.multiply, 2)), columns, x, x)
+    case.apply(AddSquares(), total, case.apply(functions.times(0.01), table))
+    case.apply(AddAt(), rows, ids, x)
+    return case
+
+
+def cross_entropy():
+    case = Case(1e-5)
+    logits, targets = case.rows("logits", 203, [7], scale=3), case.declare("targets", Role.INPUT, (ROWS,), I32)
+    case.steps[0]["targets"] = np.array([0, 202, 15, 16, 192, 3, 3])
+    case.apply(CrossEntropy(), logits, targets, output=True)
+    log_sums = case.graph.buffers[case.graph.nodes[-1].outputs[1]]
+    case.apply(CrossEntropyGradient(), logits, targets, log_sums, case.weight((1,)), output=True)
+    return case
+
+
+def places(case, lengths):
+    """Positions, lengths, samples and the dropout key, for one step."""
+    given = {
+        "positions": np.concatenate([np.arange(length) for length in lengths]),
+        "lengths": np.repeat(lengths, lengths),
+        "samples": np.repeat(np.arange(len(lengths)) * 1000, lengths),
+        "key": np.array([-5, 2**31 - 1, 77]),
+    }
+    case.steps[0] |= given
+    return [case.declare(name, Role.INPUT, (3,) if name == "key" else (ROWS,), I32) for name in given]
+
+
+def dropout(rate):
+    case, draw = Case(0), Draw(keep_threshold(rate), site=4095)
+    x = case.rows("x", 77, [39])
+    positions, _, samples, key = places(case, [2, 37])
+    case.apply(Dropout(draw.scale), x, case.apply(DropoutMask(draw, 77), positions, samples, key), output=True)
+    return case
+
+
+def self_attention(dtype, heads, kv_heads, head_dim, rate, lengths=(1, 2, 65, 257, 7, 300)):
+    case = Case(4 * TOLERANCES[dtype], floor=1.0)
+    q, incoming = (case.rows(name, heads * head_dim, [sum(lengths)]) for name in ("q", "incoming"))
+    k, v = (case.rows(name, kv_heads * head_dim, [sum(lengths)]) for name in "kv")
+    case.steps[0] = {name: formats.rounded(each, formats.WEIGHT_DTYPES[dtype]) for name, each in case.steps[0].items()}
+    draw = Draw(keep_threshold(rate), site=17) if rate else None
+    op, inputs = (
+        SelfAttention(head_dim**-0.5, head_dim, formats.WEIGHT_DTYPES[dtype], draw),
+        (q, k, v, *places(case, lengths)),
+    )
+    case.apply(op, *inputs, output=True)
+    case.apply(
+        SelfAttentionGradient(op), incoming, *case.graph.specs(case.graph.nodes[-1].outputs), *inputs, output=True
+    )
+    return case
+
+
 CASES = [
+    *((backward_products, *types) for types in (("f32", "f32"), ("bf16", "bf16"), ("bf16", "q8_0"), ("f32", "f16"))),
+    (norm_gradient, False),
+    (norm_gradient, True),
+    (sums,),
+    (cross_entropy,),
+    (dropout, 0.3),
+    (dropout, 1.0),
+    (self_attention, "f32", 6, 2, 9, 0.2),
+    (self_attention, "f32", 1, 1, 16, 0, (1300, 3)),
+    (self_attention, "bf16", 7, 1, 64, 0),
+    (self_attention, "bf16", 2, 2, 81, 0.1),
     (activations,),
     (norm, 100, False),
     (norm, 7, True),

@@ -18,6 +18,16 @@ def llama(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("llama"), "llama")
 
 
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture(params=["llama", "gpt2"])
+def tiny(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def edited(llama, tmp_path):
     """Copies the tiny Llama, with changes to its config."""

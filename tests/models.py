@@ -51,3 +51,39 @@ def relative_error(got, want):
 
 def random_ids(count, seed=0):
     return np.random.default_rng(seed).integers(3, 203, count).tolist()
+
+
+def judged_loss(model, samples):
+    """The mean over the whole step's predicted tokens."""
+    losses = []
+    for sample in samples:
+        ids = torch.tensor(sample["ids"] if isinstance(sample, dict) else sample)
+        each = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1].float(), ids[1:], reduction="none")
+        losses.append(each[torch.tensor(sample["loss_mask"][1:]).bool()] if isinstance(sample, dict) else each)
+    return torch.cat(losses).mean()
+
+
+def judged_gradients(model, samples, autocast=False):
+    model.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = judged_loss(model, samples)
+    loss.backward()
+    return {name: each.grad.numpy().copy() for name, each in model.named_parameters() if each.requires_grad}
+
+
+def whole_error(got, want):
+    """Over all tensors together. Names may differ in a prefix, and in PEFT's name for the adapter."""
+    got, want = (
+        {name.removeprefix("transformer.").replace(".default", ""): x for name, x in each.items()}
+        for each in (got, want)
+    )
+    assert got.keys() == want.keys() and all(got[name].shape == want[name].shape for name in want)
+    errors, sizes = (
+        sum(np.square(x, dtype=np.float64).sum() for x in each)
+        for each in ((got[n] - want[n] for n in want), want.values())
+    )
+    return (errors / sizes) ** 0.5
+
+
+def identical(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[name], second[name]) for name in first)

@@ -6,8 +6,9 @@ import torch
 
 from castiron.backends.reference import ReferenceBackend
 from castiron.formats import WEIGHT_DTYPES
-from castiron.ir import functions
+from castiron.ir import formula, functions
 from castiron.ir.buffers import BufferSpec, Mode, Panels, Role, Scope, instantiate
+from castiron.ir.derivative import derivative
 from castiron.ir.dims import Dim, substitute, symbols
 from castiron.ir.dtypes import BF16, F32
 from castiron.ir.formula import NUMPY, trace
@@ -138,6 +139,37 @@ def test_activations_match_pytorch(function, judge):
     (got,) = Map(trace(function, 1)).compute(x)
     assert got.dtype == F32.item
     np.testing.assert_allclose(got, judge(torch.tensor(x)), rtol=1e-6, atol=2e-6)
+
+
+def every_operation(x, y):
+    return formula.maximum(abs(x) / y, formula.exp(-x)) + formula.where(x < y, formula.sqrt(y * y + 1), x - y)
+
+
+@pytest.mark.parametrize(
+    ("function", "judge"),
+    [
+        (functions.gated(functions.relu), lambda x, y: torch.relu(x) * y),
+        (functions.gated(functions.silu), lambda x, y: torch.nn.functional.silu(x) * y),
+        (functions.gated(functions.gelu), lambda x, y: torch.nn.functional.gelu(x) * y),
+        (functions.gated(functions.gelu_tanh), lambda x, y: torch.nn.functional.gelu(x, approximate="tanh") * y),
+        (
+            every_operation,
+            lambda x, y: torch.maximum(x.abs() / y, (-x).exp()) + torch.where(x < y, (y * y + 1).sqrt(), x - y),
+        ),
+    ],
+)
+def test_derivatives_match_pytorch(function, judge):
+    inputs = np.random.default_rng(0).standard_normal((3, 1, 500), np.float32) * 8
+    tensors = [torch.tensor(each, requires_grad=True) for each in inputs[:2]]
+    judge(*tensors).backward(torch.tensor(inputs[2]))
+    for index, tensor in enumerate(tensors):
+        gradient, used = derivative(trace(function, 2), index)
+        np.testing.assert_allclose(Map(gradient).compute(*inputs[used])[0], tensor.grad, rtol=1e-4, atol=1e-3)
+
+
+def test_a_derivative_takes_only_what_it_needs():
+    assert derivative(trace(functions.add, 2), 0)[1] == [2]
+    assert derivative(trace(functions.multiply, 2), 0)[1] == [1, 2]
 
 
 def test_a_formula_cannot_branch_on_a_value():

@@ -24,9 +24,9 @@ def check(case, target):
     results = built.run(CpuBackend(target, threads=3))
     for got, want in zip(results, expected(case), strict=True):
         if want.ndim == 1:
-            np.testing.assert_allclose(got, want, atol=1e-5, rtol=0)
+            np.testing.assert_allclose(got, want, atol=1e-5, rtol=1e-6)
         else:  # Row by row, so that one wrong row cannot hide among many.
-            errors, sizes = np.linalg.norm(got - want, axis=1), np.linalg.norm(want, axis=1)
+            errors, sizes = np.linalg.norm(got - want, axis=1), np.linalg.norm(want, axis=1) + built.floor
             assert (errors <= built.tolerance * sizes).all(), (errors / sizes).max()
 
 

@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import GPT2, SMOL, SMOL_360M, judged_logits, relative_error, save_tiny
+from models import (
+    GPT2,
+    SMOL,
+    SMOL_360M,
+    judge,
+    judged_gradients,
+    judged_logits,
+    judged_loss,
+    relative_error,
+    save_tiny,
+    whole_error,
+)
 
 import castiron
 from castiron.checkpoints import locate
@@ -86,3 +97,31 @@ peak = next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if 
 untouched = len(model.plan.regions["state"]) * (1 - 512 / model.context)
 print(json.dumps(peak - model.plan.total_bytes + untouched))"""
     assert json.loads(subprocess.check_output([sys.executable, "-c", script])) <= 300 << 20
+
+
+@pytest.mark.parametrize("source", [GPT2, SMOL])
+def test_gradients_match_pytorch(source):
+    ids, model = castiron.load_tokenizer(source).encode(PROSE), judge(source)
+    samples = [ids[:90], ids[300:337]]
+    exact, autocast = (judged_gradients(model, samples, each) for each in (False, True))
+    for precision, bound in (("f32", 1e-3), ("bf16", 1.25 * whole_error(autocast, exact))):
+        trainer = castiron.Trainer(source, 128, precision=precision, dropout=0, optimizer="sgd")
+        trainer.step(samples)
+        assert whole_error(trainer.gradients(), exact) <= bound
+
+
+@pytest.mark.parametrize("source", [GPT2, SMOL])
+@pytest.mark.parametrize(("optimizer", "lr"), [("sgd", 0.01), ("adamw", 1e-4)])
+def test_ten_losses_match_pytorch(source, optimizer, lr):
+    ids, model = castiron.load_tokenizer(source).encode(PROSE), judge(source)
+    trainer = castiron.Trainer(source, 128, precision="f32", dropout=0, optimizer=optimizer, lr=lr)
+    theirs = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer](
+        model.parameters(), lr, weight_decay=0, fused=True
+    )
+    for step in range(10):
+        samples = [ids[10 * step :][:24]]
+        theirs.zero_grad()
+        (loss := judged_loss(model, samples)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        theirs.step()
+        assert trainer.step(samples) == pytest.approx(loss.item(), rel=1e-3)

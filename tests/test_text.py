@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -306,7 +307,8 @@ def test_a_header_that_swallows_whitespace_is_no_reply(tmp_path):
 
 def test_a_long_chat_is_rendered_a_fixed_number_of_times(tmp_path, monkeypatch):
     renders = []
-    monkeypatch.setattr("castiron.text.template._strftime_now", renders.append)
+    clock = SimpleNamespace(now=lambda: SimpleNamespace(strftime=renders.append))
+    monkeypatch.setattr("castiron.text.template.datetime", clock)
     tokenizer = Tokenizer(write_llama(tmp_path, chat_template="{% set _ = strftime_now('') %}" + CHATML))
     assert len(tokenizer.render_chat(dialogue(*"ab" * 1000)).replies) == 1000
     assert len(renders) <= 4

@@ -89,7 +89,9 @@ def _follows(graph: Graph, node: Node, group: _Group, home: dict[str, _Group]) -
     """Whether `node` can run on each piece of the group's output as soon as that piece exists."""
     shapes = {graph.buffers[name].shape for name in node.inputs if home.get(name) is group}
     walked = node.inputs[0] if node.op.pattern is Pattern.SCATTER else node.outputs[0]
-    fits = node.op.pattern in _GUESTS and group.cores[0].op.pattern in _HOSTS
+    host = group.cores[0]
+    # Backward work that moved into the forward pass would hold its result all the while.
+    fits = node.op.pattern in _GUESTS and host.op.pattern in _HOSTS and node.backward == host.backward
     return fits and shapes == {graph.buffers[walked].shape}
 
 
