@@ -33,7 +33,7 @@ from castiron.backends.cpu.llvm import (
     when,
 )
 from castiron.ir.buffers import Panels
-from castiron.ir.dims import round_up
+from castiron.ir.dims import Extent, round_up
 from castiron.ir.graph import Node, Result
 from castiron.ir.schedule import Kernel
 from castiron.primitives import Matmul
@@ -41,6 +41,7 @@ from castiron.primitives import Matmul
 # A block of rows and a slice of a strip's depth, with the next slice arriving, share the second-level cache.
 _BLOCK_BYTES, _SLICE_BYTES = 384 << 10, 128 << 10
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 96, 264
+_SHALLOW, _MOST_PANELS = 256, 8
 _SUMS_BYTES = 192 << 10  # Of stack.
 
 
@@ -57,8 +58,10 @@ class _Section(NamedTuple):
         return -(-self.columns // self.strip)
 
 
-def _sections(frame: Frame) -> list[_Section]:
+def _sections(frame: Frame, depth: Extent) -> list[_Section]:
     nodes, panel_rows = frame.kernel.nodes, frame.isa.panel_rows
+    # A shallow product is mostly its epilogue, which runs faster along long rows.
+    panels = min(max(_SHALLOW // depth, 1), _MOST_PANELS) if isinstance(depth, int) else 1
     groups: list[list[Node]] = []
     for node in nodes[nodes.index(products(frame.kernel)[0]) :]:
         feeding = [group for group in groups if any(name in each.outputs for each in group for name in node.inputs)]
@@ -68,9 +71,20 @@ def _sections(frame: Frame) -> list[_Section]:
     for group in sorted(groups, key=lambda group: nodes.index(group[0])):
         cores = [node for node in group if isinstance(node.op, Matmul)]
         epilogue, columns = group[len(cores) :], frame.forms[cores[0].outputs[0]].width
-        strip = min(math.lcm(panel_rows, *head_sizes(frame, epilogue)), round_up(columns, panel_rows))
+        strip = min(math.lcm(panels * panel_rows, *head_sizes(frame, epilogue)), round_up(columns, panel_rows))
         sections.append(_Section(cores, epilogue, columns, strip))
     return sections
+
+
+def _prefetch_epilogue(frame: Frame, section: _Section, row: Value, start: Value) -> None:
+    """A strip touches a little of many rows, which the hardware does not foresee."""
+    touched = {name for node in section.epilogue for name in node.inputs}
+    touched.update(name for node in section.products + section.epilogue if not node.op.updates for name in node.outputs)
+    for name in frame.kernel.operands:
+        shape, dtype, _ = frame.forms[name]
+        if name in touched and shape == frame.forms[section.products[0].outputs[0]].shape:
+            for column in range(0, section.strip, CACHE_LINE // dtype.nbytes(1)):
+                (frame.row(name, row) + start + column).prefetch()
 
 
 def _tile_product(left: Left, sums_pitch: int) -> Callable[..., None]:
@@ -103,8 +117,9 @@ def _tile_product(left: Left, sums_pitch: int) -> Callable[..., None]:
 
 
 class _Product:
-    def __init__(self, frame: Frame, sections: list[_Section]) -> None:
+    def __init__(self, frame: Frame) -> None:
         self.frame, self.left = frame, left_operand(frame.isa, frame.kernel, frame.forms)
+        self.sections = sections = _sections(frame, self.left.depth)
         dot, tile_rows = self.left.dot, self.left.tile_rows
         self.pitch = max(section.strip * len(section.products) for section in sections)  # Of the sums.
         self.multiply_tile = _tile_product(self.left, self.pitch)
@@ -136,6 +151,8 @@ class _Product:
                     node.outputs[0]: self.sums + (index * self.tile_size + place * section.strip - start)
                     for place, node in enumerate(section.products)
                 }
+                for row in loop(top, select(finishing, top + height, top)):
+                    _prefetch_epilogue(frame, section, row, start)
                 for node in section.products:
                     for column in loop(start, stop, panel_rows):
                         panel = frame[node.inputs[1]].cast(I8) + column * column_bytes
@@ -152,11 +169,11 @@ def prepare(frame: Frame) -> None:
 
 
 def multiply(frame: Frame) -> None:
-    sections = _sections(frame)
-    product, strips = _Product(frame, sections), sum(section.strips for section in sections)
+    product = _Product(frame)
+    strips = sum(section.strips for section in product.sections)
     for task in frame.tasks(product.blocks * strips):
         strip = task % strips
-        for section in sections:
+        for section in product.sections:
             with when((strip >= 0) & (strip < section.strips)):
                 product.run(section, task // strips, strip)
             strip -= section.strips
