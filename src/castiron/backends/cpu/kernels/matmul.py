@@ -102,12 +102,15 @@ def _tile_product(left: Left, sums_pitch: int) -> Callable[..., None]:
         pace: Value,
     ) -> None:
         """sums = rows @ panel, or += if `resume`. Each step also prefetches `pace` more bytes from `ahead` on."""
-        for height in specialize(count, range(1, left.tile_rows + 1)):
+        # The usual tile, whole and with one line to fetch a step, has a loop of its own with no branch in it.
+        is_usual = count.eq(left.tile_rows) & (pace <= CACHE_LINE) & (step_bytes > 2 * CACHE_LINE)
+        for case in specialize(select(is_usual, 0, count), range(left.tile_rows + 1)):
+            height, one_line = case or left.tile_rows, case == 0 or step_bytes <= 2 * CACHE_LINE
             tile = zero_tile(dot.isa, height, vectors)
             with when(resume):
                 load_tile(tile, sums, sums_pitch)
             for step in loop(steps):
-                for offset in [0] if step_bytes <= 2 * CACHE_LINE else loop(0, pace, CACHE_LINE):
+                for offset in [0] if one_line else loop(0, pace, CACHE_LINE):
                     (ahead + step * pace + offset).prefetch()
                 lefts = [rows + step * left.step_bytes + row * left.row_bytes for row in range(height)]
                 dot.step(tile, lefts, panel + step * step_bytes, [None] * vectors)
