@@ -50,6 +50,7 @@ def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(chatty, tmp_pa
     for stop, step, extra in [
         (signal.SIGKILL, 2, []),
         (signal.SIGINT, 9, []),
+        (signal.SIGHUP, 20, []),
         (signal.SIGKILL, 30, ["--save-every", 0]),
     ]:
         command = [sys.executable, "-m", "castiron", *map(str, [*arguments, out, "--resume", *extra])]
@@ -86,7 +87,12 @@ def test_mistakes_stop_a_run_before_it_starts(chatty, tmp_path):
     assert "holds other work" in refused()
     assert "began with --lr 0.01" in refused("--resume", "--lr", 0.02)
     assert "not the data" in refused("--resume", data=other)
-    assert cli("train", chatty, EXAMPLE, "--out", out, "--resume", "--steps", 3).returncode == 0
+    assert "at step 2 already" in refused("--resume", "--steps", 1)
+    diverging = cli(
+        "train", chatty, EXAMPLE, "--out", out, "--overwrite", "--lr", 1000, "--optimizer", "sgd", "--clip", 0
+    )
+    assert "left as they were" in diverging.stderr
+    assert cli("train", f"{chatty}/", EXAMPLE, "--out", out, "--resume", "--steps", 3, "--seed", 0).returncode == 0
     assert len(metrics(out)) == 3
     skipping = cli(
         "train", chatty, EXAMPLE, "--out", out, "--overwrite", "--steps", 1, "--context", 60, "--too-long", "skip"

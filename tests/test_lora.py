@@ -98,3 +98,10 @@ def test_an_adapter_with_wrong_tensors_is_refused(llama, gpt2, tmp_path):
     save_file({name: np.array(each) for name, each in tensors.items() if "1.mlp.up_proj.lora_B" not in name}, path)
     with pytest.raises(CastironError, match=r"only one of the two matrices for layers\.1\.mlp_up_w"):
         castiron.load(tmp_path)
+
+
+@pytest.mark.parametrize("isa", ["", "generic"])
+def test_rank_one_stays_within_its_buffers(llama, monkeypatch, isa):
+    monkeypatch.setenv("CASTIRON_ISA", isa)
+    trainer = Trainer(llama, 128, lora_rank=1, lr=0.01, guard=True)
+    assert trainer.step(SAMPLES) > trainer.step(SAMPLES)

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from models import identical, judge, random_ids, whole_error
 
+import castiron
 from castiron import CastironError, Schedule, Trainer
+from castiron.checkpoints.writing import PendingTensor
 from castiron.train import folder as run_folder
 
 SAMPLES = [random_ids(33, 1), random_ids(90, 2), random_ids(70, 3)]
@@ -90,8 +92,53 @@ def test_other_work_is_never_overwritten_unasked(llama, edited, tmp_path):
         full.save(source, overwrite=True)
 
 
+def test_a_branch_of_a_run_does_not_replace_a_later_checkpoint(llama, tmp_path):
+    trainer = trained(llama, 1)
+    trainer.save(tmp_path / "early")
+    trainer.step(SAMPLES)
+    trainer.save(tmp_path / "late")
+    with pytest.raises(CastironError, match="holds other work"):
+        Trainer.resume(tmp_path / "early").save(tmp_path / "late")
+
+
+def test_overwriting_leaves_the_old_model_or_the_new_one(llama, gpt2, tmp_path, monkeypatch):
+    judge(llama).save_pretrained(tmp_path, max_shard_size="100KB")
+    trainer, expected = trained(gpt2, 1, lora_rank=2), castiron.load(llama).logits([1, 2])
+
+    def fail_at_the_weights(suffix=""):
+        return {"weight": PendingTensor((1,), lambda: os.close(-1))} if not suffix else {}
+
+    with monkeypatch.context() as patch, pytest.raises(CastironError, match="intact"):
+        patch.setattr(trainer._tensors, "pending", fail_at_the_weights)
+        trainer.save(tmp_path, overwrite=True)
+    assert (castiron.load(tmp_path).logits([1, 2]) == expected).all()
+    trainer.save(tmp_path, overwrite=True)
+    assert [path.name for path in tmp_path.glob("*.safetensors*")] == ["adapter_model.safetensors"]
+
+
+def test_a_save_needs_nothing_from_its_source(edited, tmp_path):
+    source = edited()
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    trainer = trained(source, 1)
+    shutil.rmtree(source)
+    trainer.save(tmp_path / "out")
+    assert (tmp_path / "out" / "chat_template.jinja").read_text() == "{{ messages }}"
+
+
+def test_two_runs_cannot_write_to_one_folder(llama, tmp_path):
+    with run_folder.RunFolder(tmp_path).held(), pytest.raises(CastironError, match="Another run is writing"):
+        trained(llama, 1).save(tmp_path)
+
+
+def test_an_adapter_does_not_resume_on_another_base(edited, llama, tmp_path):
+    trained(base := edited(), 1, lora_rank=2).save(tmp_path / "adapter")
+    trained(llama, 1).save(base, overwrite=True)
+    with pytest.raises(CastironError, match="base model has changed"):
+        Trainer.resume(tmp_path / "adapter")
+
+
 def test_what_cannot_resume_says_why(llama, tmp_path, monkeypatch):
-    with pytest.raises(CastironError, match="holds no checkpoint"):
+    with pytest.raises(CastironError, match=r"holds no checkpoint.*give it as the model"):
         Trainer.resume(llama)
     with monkeypatch.context() as patch:
         patch.setattr(run_folder, "FORMAT_VERSION", 2)

@@ -165,6 +165,12 @@ def test_the_budget_picks_micro_batches_and_then_recomputation(llama):
     assert seen == [(1024, False), (512, False), (256, False), (256, True)]
 
 
+def test_without_a_stated_context_its_limit_shrinks_last(llama):
+    least = Trainer(llama, 1024, recompute=True, device="reference").plan.total_bytes
+    assert Trainer(llama, 1024, memory=least, device="reference").context == 1024
+    assert Trainer(llama, 1024, memory=least - 1, device="reference").context == 512
+
+
 def test_the_plan_is_tight_and_a_tied_weight_has_one_gradient(tiny):
     plan = Trainer(tiny, 512, device="reference").plan
     assert len(plan.regions["transient"]) <= 1.1 * plan.largest_live_set

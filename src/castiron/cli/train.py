@@ -1,6 +1,7 @@
 """`castiron train`"""
 
 import contextlib
+import os
 import shlex
 import signal
 import sys
@@ -15,6 +16,7 @@ from castiron.errors import CastironError, require_number
 
 if TYPE_CHECKING:
     from castiron.data import Dataset
+    from castiron.train.run import Run
 
 _LINES = 20  # Of progress over a run, where there is no terminal for a bar.
 _TIME_CONSTANT_SECONDS = 300  # Of the estimate of the time left.
@@ -60,18 +62,17 @@ def train(
     with progress_bar("Reading the data") as progress:
         run = Run(source, data, out, given, resume, overwrite, progress)
     trainer, course = run.trainer, run.course
-    note_dropped(course.dataset)
-    held_out = f", {len(course.held_out):,} more held out" * bool(len(course.held_out))
-    _say(f"{len(course.training):,} samples of {course.tokens:,} tokens{held_out}.")
-    _say(f"{course.steps:,} steps of up to {trainer.options.batch_tokens:,} tokens, on {trainer.device}.")
-    _say(trainer.summary)
-
-    with _stop_requests() as stops:
-        with _step_display(trainer.steps, course.steps) as show:
-            for record in run.steps(seconds_between_saves):
-                show(record)
-                if stops:
-                    break
+    with run.started(), _stop_requests() as stops:
+        _introduce(run, resume)
+        try:
+            with _step_display(trainer.steps, course.steps) as show:
+                for record in run.steps(seconds_between_saves):
+                    show(record)
+                    if stops:
+                        break
+        except (OSError, SystemExit):  # The terminal or the pipe has gone, but the work need not.
+            run.save()
+            raise
         run.save()
     if trainer.steps < course.steps:
         _say(f"Saved step {trainer.steps:,}. To go on, repeat the command with --resume.")
@@ -81,6 +82,19 @@ def train(
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr)
+
+
+def _introduce(run: "Run", resume: bool) -> None:
+    trainer, course = run.trainer, run.course
+    note_dropped(course.dataset)
+    held_out = f"; held out: {len(course.held_out):,}" * bool(len(course.held_out))
+    _say(f"Samples: {len(course.training):,}, of {course.tokens:,} tokens{held_out}.")
+    most = max(trainer.options.batch_tokens, trainer.context)
+    _say(f"Steps: {course.steps:,}, of up to {most:,} tokens, on {trainer.device}.\n{trainer.summary}")
+    if resume:
+        _say(
+            f"Resuming after step {trainer.steps:,}." if trainer.steps else "There is no checkpoint yet: starting anew."
+        )
 
 
 def note_dropped(dataset: "Dataset") -> None:
@@ -96,7 +110,7 @@ def note_dropped(dataset: "Dataset") -> None:
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[list[int]]:
-    """Collects the signals that ask for a stop. After one, the next acts as usual."""
+    """Collects the signals that ask for a stop. A second Ctrl-C acts as usual."""
     stops: list[int] = []
 
     def restore() -> None:
@@ -105,9 +119,14 @@ def _stop_requests() -> Iterator[list[int]]:
 
     def note(number: int, frame: object) -> None:
         stops.append(number)
-        restore()
+        if number == signal.SIGINT:
+            restore()
+            os.write(2, b" Saving after this step. Ctrl-C again quits at once.\n")
 
-    usual = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    heeded = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+    ]  # See nohup.
+    usual = {number: signal.signal(number, note) for number in (signal.SIGINT, *heeded)}
     try:
         yield stops
     finally:
@@ -118,7 +137,12 @@ def _stop_requests() -> Iterator[list[int]]:
 def _step_display(done: int, total: int) -> Iterator[Callable[[dict[str, float]], None]]:
     from rich import console, progress
 
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}", progress.TimeRemainingColumn()
+    columns = (
+        progress.BarColumn(bar_width=16),
+        progress.MofNCompleteColumn(),
+        "{task.description}",
+        progress.TimeRemainingColumn(),
+    )
     screen, in_terminal = console.Console(stderr=True), sys.stderr.isatty()
     with progress.Progress(
         *columns, console=screen, disable=not in_terminal, speed_estimate_period=_TIME_CONSTANT_SECONDS

@@ -36,6 +36,12 @@ def _base_of(adapter: Path) -> Location:
     return base
 
 
+def lasting_name(source: Location) -> str:
+    """One that means the same from any working folder."""
+    path = Path(source).expanduser()
+    return str(path.resolve() if path.is_dir() else source)
+
+
 def text_folder_of(source: Location) -> Path:
     """Where a model's or an adapter's tokenizer is."""
     folder = locate(source, weights=False)

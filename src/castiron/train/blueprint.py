@@ -1,5 +1,6 @@
 """Plans a training run within its memory budget, before any work."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -64,7 +65,7 @@ class TrainingBlueprint:
             training = Training(
                 [each.name for each in trained], losses, "loss_scale", options.update, dtype, recompute, plain
             )
-            bounds: Sizes = {TOKENS: tokens, CONTEXT: context, **chunks}
+            bounds: Sizes = {TOKENS: tokens, CONTEXT: min(context, tokens), **chunks}
             return compile(graph, backend, bounds, training, guard=options.guard, layer_names=LAYER_NAMES)
 
         choices = list(_choices(options, context))
@@ -75,10 +76,12 @@ class TrainingBlueprint:
             if compiled.plan.regions["inputs"].start > options.budget and index < len(choices) - 1:
                 compiled = attempt(*choices[-1])  # Nothing can fit, so go straight to what is needed.
                 break
+        smaller = "use q8_0 weights" if config.lora else "train a LoRA adapter"
+        advice = "Raise memory." if options.micro_batch_tokens else f"Raise memory, use shorter samples, or {smaller}."
         raise CastironError(
-            f"This run needs at least {format_bytes(compiled.plan.total_bytes)} ({describe_regions(compiled.plan)}), "
-            f"and the memory budget is {format_bytes(options.budget)}. Raise memory, lower context (now {context:,}), "
-            f"or {'use q8_0 weights' if config.lora else 'train a LoRA adapter'}."
+            f"With micro-batches of {compiled.bounds[TOKENS]:,} tokens, this run needs at least "
+            f"{format_bytes(compiled.plan.total_bytes)} ({describe_regions(compiled.plan)}), "
+            f"and the memory budget is {format_bytes(options.budget)}. {advice}"
         )
 
     @property
@@ -102,6 +105,11 @@ class TrainingBlueprint:
                 f"{self.files.source} has no weights. To train from its config, ask for random weights."
             )
         return TrainingBlueprint.of(self.files.fetched(), self.options)
+
+    def frozen_digest(self) -> str:
+        """Of the first row of each stored weight that is not trained: enough to tell one base model from another."""
+        frozen = sorted(self.stored.keys() - {spec.name for spec in self.trained})
+        return hashlib.sha256(b"".join(self.stored[name](slice(1)).tobytes() for name in frozen)).hexdigest()
 
     def build(self) -> Program:
         program = Program(self.compiled)
@@ -157,9 +165,11 @@ def _context(config: Config, options: TrainOptions) -> int:
 def _choices(options: TrainOptions, context: int) -> Iterator[tuple[int, bool]]:
     """Micro-batch sizes and whether to recompute, the fastest first. The last needs the least memory."""
     sizes = [options.micro_batch_tokens or max(min(options.batch_tokens, _MOST_MICRO_TOKENS), context)]
-    while sizes[-1] > context and not options.micro_batch_tokens:
-        sizes.append(max(-(-sizes[-1] // 2), context))
-    large = [size for size in sizes if size >= _FEWEST_MICRO_TOKENS]
+    # If the user has not said how long samples are, their limit may shrink too, as a last resort.
+    smallest = options.context or min(context, _FEWEST_MICRO_TOKENS)
+    while sizes[-1] > smallest and not options.micro_batch_tokens:
+        sizes.append(max(-(-sizes[-1] // 2), context if sizes[-1] > context else smallest))
+    large = [size for size in sizes if size >= max(context, _FEWEST_MICRO_TOKENS)]
     modes = (False, True) if options.recompute is None else (options.recompute,)
-    for group in (large, sizes[len(large) :]):
-        yield from ((size, recompute) for recompute in modes for size in group)
+    yield from ((size, recompute) for recompute in modes for size in large)
+    yield from ((size, recompute) for size in sizes[len(large) :] for recompute in modes)

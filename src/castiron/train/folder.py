@@ -4,126 +4,124 @@ A save writes a new state file, and then replaces the weights, whose header name
 commit: whenever the save stops, the weights and their state agree.
 """
 
+import fcntl
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from castiron.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, read_json, read_metadata
-from castiron.checkpoints.writing import DRAFT_SUFFIX, PendingTensor, write_bytes, write_json, write_tensors
+from castiron.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, read_metadata
+from castiron.checkpoints.layout import INDEX_FILE, read_index
+from castiron.checkpoints.writing import DRAFT_SUFFIX, PendingTensor, replace_files, safetensors_content
 from castiron.errors import CastironError
 from castiron.runtime.files import Location
-from castiron.train.blueprint import TrainingBlueprint, module_name
+from castiron.train.companions import COMPANION_NAMES
 
 FORMAT_VERSION = 1
-_TEXT_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
-)
-_MODEL_FILES = (SINGLE_FILE, "config.json", "generation_config.json", ADAPTER_CONFIG, ADAPTER_FILE, *_TEXT_FILES)
+METRICS, PLOT = "metrics.jsonl", "loss.svg"
+_WEIGHT_FILES = (SINGLE_FILE, ADAPTER_FILE, INDEX_FILE)
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(NamedTuple):
     state: Path
     record: dict[str, Any]
 
 
 class RunFolder:
     def __init__(self, path: Location) -> None:
-        self.path = Path(path).expanduser()
-        self._training = self.path / "training"
+        self.path = Path(path).expanduser().absolute()
+        self.training, self._held = self.path / "training", False
 
-    def owner(self) -> str | None:
-        """The id of the run that writes here."""
-        return read_json(self._training / "run.json").get("run") if (self._training / "run.json").exists() else None
+    def _state_name(self) -> str | None:
+        """That of the folder's checkpoint, if it has one."""
+        weights = self.path / (ADAPTER_FILE if (self.path / ADAPTER_CONFIG).exists() else SINGLE_FILE)
+        return read_metadata(weights).get("castiron_state") if weights.exists() else None
 
-    def check(self, run: str | None, blueprint: TrainingBlueprint, overwrite: bool) -> None:
-        """Refuse a folder that holds other work."""
+    @property
+    def has_model(self) -> bool:
+        return any((self.path / name).exists() for name in _WEIGHT_FILES)
+
+    def saved(self) -> Saved:
+        state = self.training / Path(self._state_name() or "none").name
+        if not state.exists():
+            instead = " A new run can start from its weights: give it as the model." * self.has_model
+            raise CastironError(f"{self.path} holds no checkpoint that a run can resume from.{instead}")
+        record = json.loads(read_metadata(state)["castiron"])
+        if record["version"] > FORMAT_VERSION:
+            raise CastironError(f"{self.path} has format {record['version']}, from a newer Castiron. Upgrade it.")
+        return Saved(state, record)
+
+    def check(self, source: Path, overwrite: bool, own_states: Collection[str] = ()) -> None:
+        """Refuse a folder that holds work other than one of `own_states`."""
         if self.path.exists() and not self.path.is_dir():
             raise CastironError(f"{self.path} is a file. Give a folder for the output.")
-        if not self.path.exists() or (run and self.owner() == run):
+        if not self.path.exists() or (own_states and self._state_name() in own_states):
             return
-        if self.path.samefile(blueprint.files.folder):
+        if self.path.resolve() == source:
             raise CastironError(
                 f"{self.path} holds the model that is being trained. Give another folder for the output."
             )
-        occupied = any(not each.is_dir() and not each.name.endswith(DRAFT_SUFFIX) for each in self.path.rglob("*"))
-        if occupied and not overwrite:
-            raise CastironError(f"{self.path} holds other work. Give another folder, resume that run, or overwrite it.")
+        # A run that stopped before its first save was complete has left nothing of worth.
+        litter = {self.training.name, METRICS, PLOT} if (self.training / "lock").exists() else set()
+        litter.update(COMPANION_NAMES if litter and any(self.training.glob("state-*")) else ())
+        names = {each.name for each in self.path.iterdir() if not each.name.endswith(DRAFT_SUFFIX)}
+        if names - litter and not overwrite:
+            raise CastironError(f"{self.path} holds other work. Give another folder, resume its run, or overwrite it.")
 
-    def claim(self, run: str, blueprint: TrainingBlueprint, overwrite: bool) -> None:
-        self.check(run, blueprint, overwrite)
-        write_json(self._training / "run.json", {"run": run})
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other runs out. The system lets go if this process dies."""
+        if self._held:
+            yield
+            return
+        try:
+            self.training.mkdir(parents=True, exist_ok=True)
+            lock = (self.training / "lock").open("a")
+        except OSError as error:
+            raise CastironError(f"Cannot write to {self.path}: {error.strerror}. Give another folder.") from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CastironError(
+                    f"Another run is writing to {self.path}. Stop it, or give another folder."
+                ) from None
+            self._held = True
+            try:
+                yield
+            finally:
+                self._held = False
 
-    def saved(self) -> Saved | None:
-        """The last checkpoint of the run that owns the folder."""
-        for weights in (self.path / ADAPTER_FILE, self.path / SINGLE_FILE):
-            name = read_metadata(weights).get("castiron_state") if weights.exists() else None
-            if name:
-                state = self._training / Path(name).name
-                record = json.loads(read_metadata(state)["castiron"])
-                if record["version"] > FORMAT_VERSION:
-                    raise CastironError(
-                        f"{self.path} has format {record['version']}, from a newer Castiron. Upgrade it."
-                    )
-                if record["run"] == self.owner():
-                    return Saved(state, record)
-        return None
+    @staticmethod
+    def new_state_name(steps: int) -> str:
+        return f"state-{steps}-{os.urandom(8).hex()}.safetensors"
 
     def save(
         self,
-        blueprint: TrainingBlueprint,
+        name: str,
+        companions: Mapping[str, bytes],
         weights: Mapping[str, PendingTensor],
         state: Mapping[str, PendingTensor],
         record: Mapping[str, Any],
     ) -> None:
-        name = f"state-{record['steps']}-{os.urandom(4).hex()}.safetensors"
-        small_files, target = _small_files(blueprint), ADAPTER_FILE if blueprint.config.lora else SINGLE_FILE
-        write_tensors(self._training / name, state, {"castiron": json.dumps({"version": FORMAT_VERSION, **record})})
-        try:
-            for file, content in small_files.items():
-                write_bytes(self.path / file, content)
-            write_tensors(self.path / target, weights, {"format": "pt", "castiron_state": name})
-        except CastironError:
-            if not (self.path / target).exists() or read_metadata(self.path / target).get("castiron_state") != name:
-                (self._training / name).unlink()  # The disk may be full.
-            raise
-        # What an overwritten run left would be taken for a part of this one.
-        stale = [self.path / file for file in _MODEL_FILES if file != target and file not in small_files]
-        for path in (*stale, *(each for each in self._training.glob("state-*") if each.name != name)):
+        target = ADAPTER_FILE if ADAPTER_CONFIG in companions else SINGLE_FILE
+        shards = list(read_index(self.path)) if (self.path / INDEX_FILE).exists() else []
+        replace_files(
+            {
+                self.training / name: safetensors_content(
+                    state, {"castiron": json.dumps({"version": FORMAT_VERSION, **record})}
+                ),
+                **{self.path / file: [content] for file, content in companions.items()},
+                self.path / target: safetensors_content(weights, {"format": "pt", "castiron_state": name}),
+            }
+        )
+        # What an overwritten model left would be taken for a part of this one.
+        stale = [
+            self.path / file
+            for file in (*COMPANION_NAMES, *_WEIGHT_FILES, *shards)
+            if file not in (target, *companions)
+        ]
+        for path in (*stale, *(each for each in self.training.glob("state-*") if each.name != name)):
             path.unlink(missing_ok=True)
-
-
-def _small_files(blueprint: TrainingBlueprint) -> dict[str, bytes]:
-    files, config = blueprint.files, blueprint.config
-    copied = [files.text_folder / name for name in _TEXT_FILES]
-    if config.lora:
-        settings = {ADAPTER_CONFIG: _adapter_settings(blueprint)}
-    else:
-        kept = {key: value for key, value in files.settings.values.items() if key != "transformers.js_config"}
-        types = dict.fromkeys({"dtype"} | ({"torch_dtype"} & kept.keys()), "float32")
-        settings = {"config.json": kept | types | {"tie_word_embeddings": config.tied_head}}
-        copied.append(files.folder / "generation_config.json")
-    contents = {path.name: path.read_bytes() for path in copied if path.exists()}
-    return contents | {name: json.dumps(each, indent=2, sort_keys=True).encode() for name, each in settings.items()}
-
-
-def _adapter_settings(blueprint: TrainingBlueprint) -> dict[str, Any]:
-    files, lora = blueprint.files, blueprint.config.lora
-    assert lora
-    is_local = os.path.isdir(os.path.expanduser(files.source))
-    fresh = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "r": lora.rank,
-        "lora_alpha": blueprint.options.lora_alpha or 2 * lora.rank,
-        "target_modules": sorted({module_name(blueprint.naming, spec) for spec in blueprint.trained}),
-        "fan_in_fan_out": files.family.naming.sources["wq"].transposed,
-    }
-    return dict(files.adapter.settings.values if files.adapter else fresh) | {
-        "base_model_name_or_path": str(files.folder.resolve()) if is_local else files.source,
-        "lora_dropout": blueprint.config.dropout.lora,
-    }

@@ -3,15 +3,16 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from contextlib import contextmanager
+from dataclasses import asdict, fields
 from datetime import datetime
 from typing import Any
 
 from castiron.errors import CastironError
-from castiron.runtime.files import Location, ModelFiles
+from castiron.runtime.files import Location, ModelFiles, lasting_name
 from castiron.train.blueprint import TrainingBlueprint
 from castiron.train.course import Course, CourseOptions, Progress, read_data
-from castiron.train.folder import RunFolder
+from castiron.train.folder import RunFolder, Saved
 from castiron.train.metrics import Metrics
 from castiron.train.options import OF_THE_MACHINE
 from castiron.train.trainer import Trainer
@@ -32,10 +33,12 @@ class Run:
     ) -> None:
         """`given` holds the `CourseOptions` and `TrainOptions` that the user chose. Every refusal comes first."""
         self.folder = RunFolder(out)
-        saved = self.folder.saved() if resume else None
-        notes = saved.record["notes"] if saved else {"started": datetime.now().isoformat(), "source": str(source)}
+        saved = self.folder.saved() if resume and self.folder.has_model else None
+        notes = (
+            saved.record["notes"] if saved else {"started": datetime.now().isoformat(), "source": lasting_name(source)}
+        )
         if saved:
-            given = self._continued(notes, str(source), given)
+            given = self._continued(saved, lasting_name(source), given)
         of_course = {field.name for field in fields(CourseOptions)}
         course_options = CourseOptions(**{name: given[name] for name in of_course & given.keys()})
         chosen = {name: value for name, value in given.items() if name not in of_course}
@@ -59,28 +62,38 @@ class Run:
             self.trainer = Trainer.resume(out, schedule=self.course.options.schedule, **machine)
         else:
             blueprint = TrainingBlueprint.of(files, self.course.options)
-            overwrite = overwrite or (resume and self.folder.owner() is not None)  # It stopped before its first save.
-            self.folder.check(None, blueprint, overwrite)
+            self.folder.check(files.folder.resolve(), overwrite)
             self.trainer = Trainer(blueprint)
-            self.folder.claim(self.trainer.run_id, blueprint, overwrite)
         lasting = {name: value for name, value in given.items() if name not in OF_THE_MACHINE}
         self.trainer.notes = notes | {"data": dataset.fingerprint, "given": lasting}
-        self._metrics = Metrics(self.folder.path, self.trainer.steps)
+        if self.trainer.steps > self.course.steps:
+            raise CastironError(
+                f"The run in {out} is at step {self.trainer.steps:,} already. Ask for more steps than that."
+            )
 
-    def _continued(self, notes: Mapping[str, Any], source: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _continued(self, saved: Saved, source: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """The options that the run began with. Only its length and those of the machine may change."""
+        notes, lengths = saved.record["notes"], ("steps", "epochs")
         if "given" not in notes:
             raise CastironError(f"The run in {self.folder.path} was saved from Python. Go on with Trainer.resume.")
-        before, lengths = dict(notes["given"]), ("steps", "epochs")
+        before = notes["given"]
+        in_effect = asdict(CourseOptions()) | saved.record["options"] | before
         for name, value in given.items():
-            if name not in (*OF_THE_MACHINE, *lengths) and before.get(name) != value:
+            if name not in (*OF_THE_MACHINE, *lengths) and in_effect.get(name) != value:
                 option = f"--{name.replace('_', '-')}"
                 began = f"with {option} {before[name]}" if name in before else f"without {option}"
                 raise CastironError(f"The run in {self.folder.path} began {began}. To resume it, leave {option} out.")
-        if source not in (notes["source"], str(self.folder.path)):
+        if source not in (notes["source"], lasting_name(self.folder.path)):
             raise CastironError(f"The run in {self.folder.path} began from {notes['source']}. To resume it, give that.")
         resized = any(name in given for name in lengths)
         return {name: value for name, value in before.items() if not (resized and name in lengths)} | dict(given)
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Take the folder, for `steps` and `save`."""
+        with self.folder.held():
+            self._metrics = Metrics(self.folder, self.trainer.steps)
+            yield
 
     def steps(self, seconds_between_saves: float) -> Iterator[dict[str, float]]:
         """Train, and give each step's line of the metrics. The caller saves at the end."""
@@ -107,5 +120,5 @@ class Run:
             yield record
 
     def save(self) -> None:
-        self.trainer.save(self.folder.path)
-        self._metrics.plot()
+        self.trainer.save(self.folder, overwrite=True)  # Checked at the start, and held since.
+        self._metrics.publish()

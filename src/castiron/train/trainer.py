@@ -1,7 +1,6 @@
 """`castiron.Trainer`"""
 
 import math
-import os
 import threading
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -21,6 +20,7 @@ from castiron.runtime.compile import EVALUATE
 from castiron.runtime.files import Location
 from castiron.train.batches import Batches, Sample, require_targets
 from castiron.train.blueprint import TrainingBlueprint
+from castiron.train.companions import companions
 from castiron.train.folder import RunFolder, Saved
 from castiron.train.options import OF_THE_MACHINE, TrainOptions
 from castiron.train.tensors import TrainedTensors
@@ -37,18 +37,20 @@ class Trainer:
     def __init__(self, source: Location | TrainingBlueprint, batch_tokens: int = 2048, **options: Any) -> None:
         if not isinstance(source, TrainingBlueprint):
             source = TrainingBlueprint.read(source, TrainOptions.of({"batch_tokens": batch_tokens, **options}))
-        self._blueprint = blueprint = source.fetched()
+        blueprint = source.fetched()
         self.options, self.config, self.plan = blueprint.options, blueprint.config, blueprint.compiled.plan
         self.context, self.micro_batch_tokens = blueprint.compiled.bounds[CONTEXT], blueprint.micro_batch_tokens
         self.summary = blueprint.summary
         self.recompute, self.device = blueprint.recompute, blueprint.compiled.backend.description
-        self.run_id = os.urandom(8).hex()
         self.notes: dict[str, Any] = {}  # Any JSON data. It is saved and resumed with the run.
         self.empty_samples = 0  # So far, those that had nothing to predict.
 
         self.program = program = blueprint.build()
         self._batches, self._tensors = Batches(program, self.config.vocab), TrainedTensors(blueprint, program)
-        self._lock = threading.Lock()
+        self._lock, self._own_states = threading.Lock(), set[str]()
+        # Taken now, as the source may be gone by the time of a save.
+        self._companions, self._source_folder = companions(blueprint), blueprint.files.folder.resolve()
+        self._base_digest = blueprint.frozen_digest()
         if self.options.guard:  # Which starts everything as NaN.
             for name in (STEPS_DONE, *(f"{each.name}{kind}" for each in blueprint.trained for kind in self._state)):
                 program[name][...] = 0
@@ -117,30 +119,37 @@ class Trainer:
         with self._lock:
             return self._tensors.copies(gradient_name(""))
 
-    def save(self, folder: Location, overwrite: bool = False) -> None:
-        """Write a model or an adapter that transformers and PEFT load, and what `resume` needs."""
-        output = RunFolder(folder)
-        with self._lock:
+    def save(self, folder: Location | RunFolder, overwrite: bool = False) -> None:
+        """Write a model or an adapter that transformers and PEFT load, and what `resume` needs.
+
+        The folder must be empty, or hold a checkpoint that this trainer wrote or resumed from, unless `overwrite`.
+        """
+        output = folder if isinstance(folder, RunFolder) else RunFolder(folder)
+        output.check(self._source_folder, overwrite, self._own_states)
+        with self._lock, output.held():
             options = asdict(self.options) | {"context": self.context, "micro_batch_tokens": self.micro_batch_tokens}
             lasting = {name: value for name, value in options.items() if name not in OF_THE_MACHINE + _OF_THE_START}
-            record = {"run": self.run_id, "steps": self.steps, "options": lasting, "notes": self.notes}
+            record = {"steps": self.steps, "options": lasting, "base": self._base_digest, "notes": self.notes}
             state = {name: tensor for kind in self._state for name, tensor in self._tensors.pending(kind).items()}
-            output.claim(self.run_id, self._blueprint, overwrite)
-            output.save(self._blueprint, self._tensors.pending(), state, record)
+            self._own_states.add(name := output.new_state_name(self.steps))
+            output.save(name, self._companions, self._tensors.pending(), state, record)
 
     @staticmethod
     def resume(folder: Location, **changes: Any) -> "Trainer":
         """Go on from `save`, to the same bits as an unbroken run, unless `changes` to the options say otherwise."""
-        if not (saved := RunFolder(folder).saved()):
-            raise CastironError(
-                f"{folder} holds no checkpoint of a Castiron run. To start from it, use Trainer(folder)."
-            )
+        saved = RunFolder(folder).saved()
         trainer = Trainer(folder, **saved.record["options"] | changes)
         trainer._restore(saved)
         return trainer
 
     def _restore(self, saved: Saved) -> None:
+        if saved.record["base"] != self._base_digest:
+            raise CastironError(
+                "The adapter's base model has changed since the run was saved. "
+                "Restore it, or start a new run from the adapter."
+            )
         tensors = read_file(saved.state)
         for kind in self._state:
             self._tensors.restore(tensors, kind)
-        self.program[STEPS_DONE][0], self.run_id, self.notes = (saved.record[key] for key in ("steps", "run", "notes"))
+        self.program[STEPS_DONE][0], self.notes = saved.record["steps"], saved.record["notes"]
+        self._own_states.add(saved.state.name)

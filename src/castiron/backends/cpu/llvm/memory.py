@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from castiron.backends.cpu.llvm.module import body
-from castiron.backends.cpu.llvm.values import ADDRESS, I32, I64, VOID, Index, Operand, Type, Value, call, emit
+from castiron.backends.cpu.llvm.values import ADDRESS, BOOL, I32, I64, VOID, Index, Operand, Type, Value, call, emit
 
 CACHE_LINE = 64
 
@@ -41,6 +41,7 @@ class Pointer:
         if mask is None:
             body().lines.append(f"store {value}, {self.address}, align 1")
         else:
+            mask = _opaque(mask) if value.type.bits < 32 else mask
             call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self.address, mask)
 
     def prefetch(self) -> None:
@@ -54,6 +55,14 @@ class Pointer:
     def atomic(self, operation: str, value: Operand) -> Value:
         """Apply "add", "xchg" or another of LLVM's atomic operations, and return the old value."""
         return emit(self.element, f"atomicrmw {operation} {self.address}, {self.element(value)} seq_cst")
+
+
+def _opaque(mask: Value) -> Value:
+    """If LLVM 22 sees that a narrowing store keeps just one lane, it forgets to narrow, and writes too much."""
+    bits = mask.bits()
+    slot = stack(bits.type, 1)
+    slot.store(bits)
+    return emit(bits.type, f"load volatile {bits.type}, {slot.address}").view(BOOL)
 
 
 def stack(element: Type, count: int) -> Pointer:
