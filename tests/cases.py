@@ -320,6 +320,7 @@ CASES = [
     (gather, "q8_0", 64, "bf16", True),
     *((matmul, dtype, 96, 77) for dtype in TOLERANCES),
     (matmul, "f32", 1, 1),
+    (matmul, "q8_0", 64, 7, (3,)),
     (matmul, "bf16", 45, 33),
     (matmul, "bf16", 3602, 40, (1, 130)),
     (matmul, "q8_0", 6432, 40, (1, 130)),

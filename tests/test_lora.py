@@ -105,3 +105,9 @@ def test_rank_one_stays_within_its_buffers(llama, monkeypatch, isa):
     monkeypatch.setenv("CASTIRON_ISA", isa)
     trainer = Trainer(llama, 128, lora_rank=1, lr=0.01, guard=True)
     assert trainer.step(SAMPLES) > trainer.step(SAMPLES)
+
+
+def test_an_adapter_adds_within_its_layers_kernel_in_both_directions(llama):
+    buffers = Trainer(llama, 128, lora_rank=4, device="reference").plan.buffers
+    for name in ("mlp_down_out_product", "mlp_down_w_lora_out", "mlp_down_w_lora_hidden.back2"):
+        assert buffers[f"layers.1.{name}"].absorbed_by

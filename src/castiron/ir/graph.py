@@ -88,6 +88,10 @@ class Primitive(ABC):
         """Pass `incoming`, the gradient of the first output, on to the inputs that want theirs."""
         raise GraphError(f"{self.name} has no gradient")
 
+    def rides_along(self, *inputs: BufferSpec) -> bool:
+        """Whether this is a product so shallow that it can run within another's epilogue."""
+        return False
+
     def rounded_inputs(self, *inputs: BufferSpec) -> Sequence[int]:
         """Those that lose nothing more by arriving as bf16."""
         return ()

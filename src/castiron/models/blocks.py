@@ -30,6 +30,9 @@ from castiron.primitives.dropout import SITE_BITS
 SITES = ("attn_probs", "proj_output", "mlp_down_out", "wq", "wk", "wv", "wo", "mlp_gate_w", "mlp_up_w", "mlp_down_w")
 SITES_A_LAYER = 16
 
+# Rounding the head's input to 8 bits would cost as much accuracy as rounding every weight in the model.
+_HEAD, _LOW_RANK = Matmul(precise=True), Matmul(low_rank=True)
+
 
 def _draw(net: Tracer, site: str, rate: float | None) -> Draw | None:
     number = 0 if net.layer is None else SITES_A_LAYER * (net.layer + 1) + SITES.index(site)
@@ -48,18 +51,24 @@ def dropout(net: Tracer, site: str, x: BufferSpec, rate: float | None) -> Buffer
     return net.apply(f"{site}_dropped", Dropout(draw.scale), x, mask)
 
 
+def _lora_hidden(net: Tracer, x: BufferSpec, weight: str) -> BufferSpec | None:
+    if not net.config.lora or not (down := net.get(f"{weight}_lora_a")):
+        return None
+    owner = net.graph.buffers[net.graph.owner(down.name)].short_name.removesuffix("_lora_a")
+    if shared := net.get(f"{owner}_lora_scaled"):  # The parts of one stored weight have one.
+        return shared
+    hidden = net.apply(f"{owner}_lora_hidden", _LOW_RANK, dropout(net, owner, x, net.config.dropout.lora), down)
+    return net.map(f"{owner}_lora_scaled", times(net.config.lora.scale), hidden)
+
+
 def linear(net: Tracer, name: str, x: BufferSpec, weight: str, bias: str) -> BufferSpec:
-    terms = [net[bias]] if net.get(bias) else []
-    if net.config.lora and (down := net.get(f"{weight}_lora_a")):
-        owner = net.graph.buffers[net.graph.owner(down.name)].short_name.removesuffix("_lora_a")
-        if not net.get(f"{owner}_lora_scaled"):  # The parts of one stored weight share it.
-            narrow = net.apply(f"{owner}_lora_hidden", Matmul(), dropout(net, owner, x, net.config.dropout.lora), down)
-            net.map(f"{owner}_lora_scaled", times(net.config.lora.scale), narrow)
-        terms.append(net.apply(f"{weight}_lora_out", Matmul(), net[f"{owner}_lora_scaled"], net[f"{weight}_lora_b"]))
-    names = [*(f"{name}_product", f"{name}_biased")[: len(terms)], name]
-    y = net.apply(names[0], Matmul(), x, net[weight])
-    for each, term in zip(names[1:], terms, strict=True):
-        y = net.map(each, add, y, term)
+    # With an adapter's halves on either side of the weight, one half is ready in time in both directions.
+    hidden = _lora_hidden(net, x, weight)
+    y = net.apply(f"{name}_product" if hidden or net.get(bias) else name, Matmul(), x, net[weight])
+    if net.get(bias):
+        y = net.map(f"{name}_biased" if hidden else name, add, y, net[bias])
+    if hidden:
+        y = net.map(name, add, y, net.apply(f"{weight}_lora_out", _LOW_RANK, hidden, net[f"{weight}_lora_b"]))
     return y
 
 
@@ -115,10 +124,6 @@ def embed(net: Tracer) -> BufferSpec:
             "embedded", add, x, net.apply("embedded_positions", Gather(), net["position_embedding"], net["positions"])
         )
     return dropout(net, "embedded", x, net.config.dropout.embedding)
-
-
-# Rounding the head's input to 8 bits would cost as much accuracy as rounding every weight in the model.
-_HEAD = Matmul(precise=True)
 
 
 def loss(net: Tracer, x: BufferSpec, chunks: Sequence[Dim]) -> None:

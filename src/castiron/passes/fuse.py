@@ -1,7 +1,8 @@
 """Groups nodes into kernels, from their patterns alone.
 
 1. Products of one input share a kernel (QKV; gate and up).
-2. An element-wise node or a scatter joins the kernel that makes its latest input, as an epilogue.
+2. An element-wise node or a scatter joins the kernel that makes its latest input, as an epilogue. It
+   brings along any adapter's shallow product that it reads.
 3. Row work whose only use is as the input of one kernel's products becomes its prologue.
 
 A node that needs nothing from its segment, such as a dropout mask, runs just before its first reader's kernel, and
@@ -24,7 +25,7 @@ Readers = dict[str, list[Node]]
 @dataclass(eq=False)
 class _Group:
     order: int
-    cores: list[Node]
+    cores: list[Node] = field(default_factory=list)
     epilogue: list[Node] = field(default_factory=list)
     prologue: list[Node] = field(default_factory=list)
 
@@ -34,10 +35,12 @@ def fuse(graph: Graph) -> Schedule:
     for _, members in groupby(graph.nodes, lambda node: node.segment):
         nodes = list(members)
         floating = _floating(graph, nodes)
-        groups, home = _group(graph, [node for node in nodes if node.outputs[0] not in floating])
-        for group in groups:
+        grouping = _Grouping(graph, readers)
+        for node in (each for each in nodes if each.outputs[0] not in floating):
+            grouping.add(node)
+        for group in grouping.groups:
             kernel = _kernel(graph, readers, [*group.prologue, *group.cores, *group.epilogue])
-            if host := _host_for_prologue(graph, readers, kernel, home):
+            if host := _host_for_prologue(graph, readers, kernel, grouping.home):
                 host.prologue = list(kernel.nodes)
             else:
                 kernels += [_kernel(graph, readers, [floating.pop(name)]) for name in kernel.reads if name in floating]
@@ -57,32 +60,60 @@ def _floating(graph: Graph, nodes: list[Node]) -> dict[str, Node]:
     }
 
 
-def _group(graph: Graph, nodes: list[Node]) -> tuple[list[_Group], dict[str, _Group]]:
-    """Apply the first two rules. Also gives the group that writes each buffer."""
-    groups: list[_Group] = []
-    home: dict[str, _Group] = {}
-    last_read: dict[str, int] = {}
-    products: dict[object, _Group] = {}
-    for node in nodes:
-        after = [home[name].order for name in node.inputs if name in home]
-        earliest = max([-1, *after, *(last_read.get(node.inputs[index], -1) for index in node.op.updates)])
+class _Grouping:
+    """Applies the first two rules to nodes in order."""
+
+    def __init__(self, graph: Graph, readers: Readers) -> None:
+        self._graph, self._readers = graph, readers
+        self.groups: list[_Group] = []
+        self.home: dict[str, _Group] = {}  # The group that writes each buffer.
+        self._last_read: dict[str, int] = {}
+        self._products: dict[object, _Group] = {}
+        self._riders: dict[str, Node] = {}  # They wait to see where their reader goes.
+
+    def add(self, node: Node) -> None:
+        if node.op.rides_along(*self._graph.specs(node.inputs)) and len(self._readers[node.outputs[0]]) == 1:
+            self._riders[node.outputs[0]] = node
+            return
+        host = self._host(node)
+        for rider in [self._riders.pop(name) for name in node.inputs if name in self._riders]:
+            if host and host.cores[0].op.pattern is Pattern.PRODUCT and self._earliest(rider) < host.order:
+                self._join(host, host.cores, rider)
+            else:
+                self._place(rider)
+        self._place(node)
+
+    def _earliest(self, node: Node) -> int:
+        """The last group that `node` must not precede."""
+        after = [self.home[name].order for name in node.inputs if name in self.home]
+        return max([-1, *after, *(self._last_read.get(node.inputs[index], -1) for index in node.op.updates)])
+
+    def _host(self, node: Node) -> _Group | None:
+        earliest = self._earliest(node)
+        return (
+            self.groups[earliest]
+            if earliest >= 0 and _follows(self._graph, node, self.groups[earliest], self.home)
+            else None
+        )
+
+    def _place(self, node: Node) -> None:
         # One kernel's products read their input in one packed form, which the op and the weights' type decide.
         is_product = node.op.pattern is Pattern.PRODUCT
-        kin = (node.op, node.inputs[0], graph.buffers[node.inputs[1]].dtype) if is_product else None
-        if kin in products and products[kin].order > earliest:
-            group = products[kin]
-            group.cores.append(node)
-        elif earliest >= 0 and _follows(graph, node, groups[earliest], home):
-            group = groups[earliest]
-            group.epilogue.append(node)
+        kin = (node.op, node.inputs[0], self._graph.buffers[node.inputs[1]].dtype) if is_product else None
+        if (group := self._products.get(kin)) and group.order > self._earliest(node):
+            self._join(group, group.cores, node)
+        elif group := self._host(node):
+            self._join(group, group.epilogue, node)
         else:
-            group = _Group(len(groups), [node])
-            groups.append(group)
+            self.groups.append(group := _Group(len(self.groups)))
+            self._join(group, group.cores, node)
             if kin:
-                products[kin] = group
-        home.update(dict.fromkeys(node.outputs, group))
-        last_read.update({name: max(group.order, last_read.get(name, -1)) for name in node.inputs})
-    return groups, home
+                self._products[kin] = group
+
+    def _join(self, group: _Group, part: list[Node], node: Node) -> None:
+        part.append(node)
+        self.home.update(dict.fromkeys(node.outputs, group))
+        self._last_read.update({name: max(group.order, self._last_read.get(name, -1)) for name in node.inputs})
 
 
 def _follows(graph: Graph, node: Node, group: _Group, home: dict[str, _Group]) -> bool:
@@ -102,7 +133,8 @@ def _host_for_prologue(graph: Graph, readers: Readers, kernel: Kernel, home: dic
     users = readers[kernel.name]
     hosts = {home.get(user.outputs[0]) for user in users}
     welcome = all(user.op.takes_prologue and kernel.name not in user.inputs[1:] for user in users)
-    return hosts.pop() if welcome and len(hosts) == 1 else None
+    host = hosts.pop() if welcome and len(hosts) == 1 else None
+    return host if host and host.cores[0].inputs[0] == kernel.name else None
 
 
 def _kernel(graph: Graph, readers: Readers, nodes: list[Node]) -> Kernel:

@@ -6,10 +6,12 @@ from typing import Any
 
 from castiron import formats
 from castiron.ir.buffers import BufferSpec
+from castiron.ir.dims import fixed
 from castiron.ir.dtypes import BF16, F32, Array, DType
 from castiron.ir.graph import Backward, Pattern, Primitive, Result, Specs, require
 
 Sized = tuple[Any, ...]  # A shape, symbolic or not.
+_DEEPEST_RIDER = 256
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,11 @@ class Matmul(Primitive):
     """left [rows, depth] times the transpose of right [columns, depth]. Either may be given transposed.
 
     Sums are f32. A back end may round left to right's precision first, but if `precise`, not below 16 bits.
+    `low_rank` marks the two halves of an adapter, which cost little beside the product that they add to.
     """
 
     precise: bool = False
+    low_rank: bool = False
     left_transposed: bool = False
     right_transposed: bool = False
     pattern = Pattern.PRODUCT
@@ -27,6 +31,12 @@ class Matmul(Primitive):
     @property
     def takes_prologue(self) -> bool:
         return not self.left_transposed
+
+    def rides_along(self, *inputs: BufferSpec) -> bool:
+        if not self.low_rank:
+            return False
+        columns, depth = map(fixed, inputs[1].shape)
+        return depth < min(columns, _DEEPEST_RIDER)
 
     def _oriented(self, left: Sized, right: Sized) -> tuple[Sized, Sized]:
         return left[:: -1 if self.left_transposed else 1], right[:: -1 if self.right_transposed else 1]
@@ -46,7 +56,7 @@ class Matmul(Primitive):
         if back.wants(right):
             back.add(right, *back.apply(Matmul(left_transposed=True, right_transposed=True), incoming, left))
         if back.wants(left):
-            back.add(left, *back.apply(Matmul(right_transposed=True), incoming, right))
+            back.add(left, *back.apply(Matmul(low_rank=self.low_rank, right_transposed=True), incoming, right))
 
     def rounded_inputs(self, *inputs: BufferSpec) -> Sequence[int]:
         return [0] if inputs[1].dtype == BF16 else []

@@ -136,12 +136,12 @@ class BlockDot(Dot):
             chunk = [fma(shifter - codes, scale, values) for codes, values in zip(shifted, chunk, strict=True)]
 
     def step(self, tile: Tile, lefts: Sequence[Pointer], right: Pointer, masks: Masks) -> None:
-        panel = BlockPanel(self.isa, BLOCK_FORMATS[self.dtype], right, len(masks) * self.isa.lanes)
+        panel = BlockPanel(self.isa, BLOCK_FORMATS[self.dtype], right, self.isa.panel_rows)
         for term in range(self.terms):
             self._add_term(tile, [left.cast(I32) + term * self._WORDS for left in lefts], panel)
 
     def _add_term(self, tile: Tile, lefts: Sequence[Pointer], panel: "BlockPanel") -> None:
-        isa, firsts = self.isa, range(0, panel.rows, self.isa.lanes)
+        isa, firsts = self.isa, range(0, len(tile[0]) * self.isa.lanes, self.isa.lanes)
         starts = [words[self._START] if isa.right_bytes_unsigned else I32(0) for words in lefts]
         exact = [[start.splat(isa.lanes) for _ in firsts] for start in starts]
         for quad in range(CHUNK // 4):

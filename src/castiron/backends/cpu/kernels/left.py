@@ -74,16 +74,19 @@ class PreparedLeft(Left):
         return {"left": Result((self.rows, self.row_bytes), U8)}
 
     def prepare(self, frame: Frame) -> None:
-        depth, lanes, nodes = fixed(self.depth), frame.isa.lanes, frame.kernel.nodes
-        for row in row_tasks(frame, frame.length(self.name), depth):
-            program = RowProgram(frame, list(nodes[: nodes.index(products(frame.kernel)[0])]), row)
-            for first in loop(0, depth, CHUNK):
-                chunk = []
-                for column in (first + offset for offset in range(0, CHUNK, lanes)):
-                    mask = first_lanes(depth - column, lanes) if depth % CHUNK else None
-                    values = program.value(self.name, Piece(column, 0, lanes, mask), {})
-                    chunk.append(values if mask is None else select(mask, values, 0.0))
-                self.dot.prepare(chunk, frame.row(frame.kernel.scratch[0], row) + self.dot.left_size(first))
+        prologue = list(frame.kernel.nodes[: frame.kernel.nodes.index(products(frame.kernel)[0])])
+        for row in row_tasks(frame, frame.length(self.name), fixed(self.depth)):
+            self.prepare_row(RowProgram(frame, prologue, row), frame.row(frame.kernel.scratch[0], row))
+
+    def prepare_row(self, program: RowProgram, target: Pointer) -> None:
+        depth, lanes = fixed(self.depth), self.dot.isa.lanes
+        for first in loop(0, depth, CHUNK):
+            chunk = []
+            for column in (first + offset for offset in range(0, CHUNK, lanes)):
+                mask = first_lanes(depth - column, lanes) if depth % CHUNK else None
+                values = program.value(self.name, Piece(column, 0, lanes, mask), {})
+                chunk.append(values if mask is None else select(mask, values, 0.0))
+            self.dot.prepare(chunk, target + self.dot.left_size(first))
 
 
 class TransposedLeft(Left):

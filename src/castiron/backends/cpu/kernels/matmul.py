@@ -9,14 +9,15 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from castiron.backends.cpu.dots import load_tile, store_tile, zero_tile
+from castiron.backends.cpu.dots import dot_for, load_tile, store_tile, zero_tile
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.kernels.left import Left, left_operand, products
+from castiron.backends.cpu.kernels.left import Left, PreparedLeft, left_operand, products
 from castiron.backends.cpu.kernels.pack import right_layout
 from castiron.backends.cpu.kernels.row_program import RowProgram, head_sizes
 from castiron.backends.cpu.kernels.skeleton import Skeleton, Specs
 from castiron.backends.cpu.llvm import (
+    BOOL,
     CACHE_LINE,
     F32,
     I8,
@@ -33,7 +34,7 @@ from castiron.backends.cpu.llvm import (
     when,
 )
 from castiron.ir.buffers import Panels
-from castiron.ir.dims import Extent, round_up
+from castiron.ir.dims import Extent, fixed, round_up
 from castiron.ir.graph import Node, Result
 from castiron.ir.schedule import Kernel
 from castiron.primitives import Matmul
@@ -87,8 +88,9 @@ def _prefetch_epilogue(frame: Frame, section: _Section, row: Value, start: Value
                 (frame.row(name, row) + start + column).prefetch()
 
 
-def _tile_product(left: Left, sums_pitch: int) -> Callable[..., None]:
-    dot, vectors = left.dot, left.dot.isa.panel_vectors
+def _tile_product(left: Left, sums_pitch: int, columns: int) -> Callable[..., None]:
+    """For outputs of up to `columns`, which may leave some of a panel's vectors empty."""
+    dot, vectors = left.dot, min(left.dot.isa.panel_vectors, -(-columns // left.dot.isa.lanes))
     step_bytes = dot.right_bytes * dot.isa.panel_rows
 
     def multiply_tile(
@@ -119,16 +121,42 @@ def _tile_product(left: Left, sums_pitch: int) -> Callable[..., None]:
     return subroutine(multiply_tile)
 
 
+class _Rider:
+    """A shallow product of another left operand, small enough to be prepared anew for each tile."""
+
+    def __init__(self, frame: Frame, node: Node, sums_pitch: int) -> None:
+        name, self._right = node.inputs
+        self._frame, self._left = (
+            frame,
+            PreparedLeft(name, dot_for(frame.isa, frame.forms[self._right].dtype), *frame.forms[name].shape),
+        )
+        self._rows = stack(I8, self._left.tile_rows * self._left.row_bytes)
+        self._multiply_tile = _tile_product(self._left, sums_pitch, frame.forms[node.outputs[0]].width)
+
+    def run(self, top: Value, height: Value, start: Value, stop: Value, sums: Pointer) -> None:
+        frame, left = self._frame, self._left
+        for row in loop(height):
+            left.prepare_row(RowProgram(frame, [], top + row), self._rows + row * left.row_bytes)
+        steps = ceil_div(fixed(left.depth), left.dot.run)
+        for column in loop(start, stop, frame.isa.panel_rows):
+            panel = frame[self._right].cast(I8) + column * steps * left.dot.right_bytes
+            self._multiply_tile(self._rows, height, panel, steps, sums + column, BOOL(False), panel, 0)
+
+
 class _Product:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.left = frame, left_operand(frame.isa, frame.kernel, frame.forms)
         self.sections = sections = _sections(frame, self.left.depth)
         dot, tile_rows = self.left.dot, self.left.tile_rows
         self.pitch = max(section.strip * len(section.products) for section in sections)  # Of the sums.
-        self.multiply_tile = _tile_product(self.left, self.pitch)
+        self.multiply_tile = _tile_product(self.left, self.pitch, max(each.columns for each in sections))
+        first = products(frame.kernel)[0]
+        others = [node for node in products(frame.kernel) if (node.op, node.inputs[0]) != (first.op, first.inputs[0])]
+        self.riders = {node: _Rider(frame, node, self.pitch) for node in others}
 
         self.steps = ceil_div(frame.size(self.left.depth), dot.run)
-        self.slices = maximum(ceil_div(self.steps * dot.right_bytes * self.pitch, _SLICE_BYTES), 1)
+        columns = max(each.strip * len(set(each.products) - self.riders.keys()) for each in sections)
+        self.slices = maximum(ceil_div(self.steps * dot.right_bytes * columns, _SLICE_BYTES), 1)
         most_tiles = max(min(_MOST_BLOCK_ROWS, _SUMS_BYTES // (4 * self.pitch)) // tile_rows, 1)
         cached_rows = maximum(_BLOCK_BYTES // maximum(self.steps * dot.left_bytes, 1), _FEWEST_BLOCK_ROWS)
         self.tiles = ceil_div(frame.size(self.left.rows), tile_rows)
@@ -156,7 +184,10 @@ class _Product:
                 }
                 for row in loop(top, select(finishing, top + height, top)):
                     _prefetch_epilogue(frame, section, row, start)
-                for node in section.products:
+                for node in (each for each in section.products if each in self.riders):
+                    with when(finishing):
+                        self.riders[node].run(top, height, start, stop, results[node.outputs[0]])
+                for node in (each for each in section.products if each not in self.riders):
                     for column in loop(start, stop, panel_rows):
                         panel = frame[node.inputs[1]].cast(I8) + column * column_bytes
                         operands = rows + first * left.step_bytes, height, panel + first * step_bytes, last - first

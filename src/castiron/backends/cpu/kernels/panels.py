@@ -114,5 +114,5 @@ class Packer(NamedTuple):
                     stored = reduce(
                         Value.interleave, [narrow(isa, each, dtype) for each in values[offset : offset + run]]
                     )
-                    mask = first_lanes(rows * run, isa.lanes * run) if rows < isa.lanes else None
-                    (step + row % rows * dtype.nbytes(run)).store(stored, mask)
+                    wanted = stored.shuffle(range(min(rows, isa.lanes) * run))
+                    (step + row % rows * dtype.nbytes(run)).store(wanted)
