@@ -11,7 +11,20 @@ from dataclasses import dataclass
 from functools import reduce
 
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.llvm import F32, I8, I16, I32, Index, Pointer, Value, Variable, fma, join, maximum
+from castiron.backends.cpu.llvm import (
+    CACHE_LINE,
+    F32,
+    I8,
+    I16,
+    I32,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    fma,
+    join,
+    maximum,
+)
 from castiron.backends.cpu.vector_math import element_type, evaluate, narrow, widen
 from castiron.formats import BLOCK_FORMATS, q8_0
 from castiron.formats.base import BlockFormat, Field
@@ -137,6 +150,10 @@ class BlockDot(Dot):
 
     def step(self, tile: Tile, lefts: Sequence[Pointer], right: Pointer, masks: Masks) -> None:
         panel = BlockPanel(self.isa, BLOCK_FORMATS[self.dtype], right, self.isa.panel_rows)
+        if self.terms > 1 and len(tile) == 1:  # So much work for each byte leaves too few loads in flight.
+            size = self.right_bytes * self.isa.panel_rows
+            for line in range(2 * size, 3 * size, CACHE_LINE):
+                (right + line).prefetch()
         for term in range(self.terms):
             self._add_term(tile, [left.cast(I32) + term * self._WORDS for left in lefts], panel)
 

@@ -5,6 +5,7 @@ from castiron.backends.cpu.kernels.rows import row_tasks
 from castiron.backends.cpu.kernels.skeleton import Skeleton
 from castiron.backends.cpu.llvm import (
     F32,
+    F64,
     I32,
     I64,
     Index,
@@ -26,13 +27,14 @@ def logit_vector(frame: Frame, logits: str, row: Value, first: Index, mask: Valu
 
 def log_sum_exp(frame: Frame, logits: str, row: Value) -> Value:
     lanes, vocab = frame.isa.lanes, frame.forms[logits].width
-    peaks, sums = Variable((F32 * lanes)(NEVER)), Variable((F32 * lanes)(0))
+    # In f32, the likeliest tokens would swamp the long tail, and the probabilities would add to more than one.
+    peaks, sums = Variable((F32 * lanes)(NEVER)), Variable((F64 * lanes)(0))
     for first, mask in vectors(vocab, lanes):
         peaks.value = maximum(logit_vector(frame, logits, row, first, mask), peaks.value)
     peak = peaks.value.fold(maximum)
     for first, mask in vectors(vocab, lanes):
-        sums.value += exp2((logit_vector(frame, logits, row, first, mask) - peak) * LOG2_E)
-    return peak + intrinsic("log", sums.value.sum())
+        sums.value += exp2((logit_vector(frame, logits, row, first, mask) - peak) * LOG2_E).to(F64)
+    return peak + intrinsic("log", sums.value.sum().to(F32))
 
 
 def cross_entropy(frame: Frame) -> None:

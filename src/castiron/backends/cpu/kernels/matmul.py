@@ -156,10 +156,13 @@ class _Product:
 
         self.steps = ceil_div(frame.size(self.left.depth), dot.run)
         columns = max(each.strip * len(set(each.products) - self.riders.keys()) for each in sections)
-        self.slices = maximum(ceil_div(self.steps * dot.right_bytes * columns, _SLICE_BYTES), 1)
+        self.tiles = ceil_div(frame.size(self.left.rows), tile_rows)
+        # Slices are for reuse, and a lone tile has none.
+        self.slices = maximum(
+            select(self.tiles > 1, ceil_div(self.steps * dot.right_bytes * columns, _SLICE_BYTES), 1), 1
+        )
         most_tiles = max(min(_MOST_BLOCK_ROWS, _SUMS_BYTES // (4 * self.pitch)) // tile_rows, 1)
         cached_rows = maximum(_BLOCK_BYTES // maximum(self.steps * dot.left_bytes, 1), _FEWEST_BLOCK_ROWS)
-        self.tiles = ceil_div(frame.size(self.left.rows), tile_rows)
         self.blocks = ceil_div(self.tiles, minimum(cached_rows // tile_rows, most_tiles))
         self.sums = stack(F32, most_tiles * tile_rows * self.pitch)
         self.tile_size = select(self.slices > 1, tile_rows * self.pitch, 0)  # With one slice, tiles can share.

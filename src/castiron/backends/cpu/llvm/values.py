@@ -41,7 +41,7 @@ class Type:
 
     @property
     def is_float(self) -> bool:
-        return self.element in ("float", "half", "bfloat")
+        return self.element in ("half", "bfloat", "float", "double")
 
     @property
     def suffix(self) -> str:
@@ -50,7 +50,7 @@ class Type:
 
 
 BOOL, I8, I16, I32, I64 = (Type(f"i{bits}", bits) for bits in (1, 8, 16, 32, 64))
-F16, BF16, F32 = Type("half", 16), Type("bfloat", 16), Type("float", 32)
+F16, BF16, F32, F64 = Type("half", 16), Type("bfloat", 16), Type("float", 32), Type("double", 64)
 ADDRESS, VOID = Type("ptr", 64), Type("void", 0)
 
 
