@@ -3,7 +3,7 @@ import platform
 
 import numpy as np
 import pytest
-from cases import CASES, attention, gated_mlp, gather, sample
+from cases import CASES, attention, gated_mlp, gather, matmul, sample
 
 from castiron.backends.cpu.backend import CpuBackend
 from castiron.backends.cpu.isa import ISAS, Target, host_target, usable_isas
@@ -42,3 +42,12 @@ def test_the_cpu_agrees_with_the_reference(case, isa):
 )
 def test_the_generic_record_needs_nothing_beyond_sse2(case):
     check(case, Target(ISAS["generic"], "x86-64", ""))
+
+
+@pytest.mark.parametrize("depth", [6000, 20000])
+def test_a_sliced_product_gives_one_row_the_bits_of_many(depth):
+    case = matmul("f32", depth, 40, (30, 1))
+    case.steps[1]["x"] = case.steps[0]["x"][:1]
+    many, one = case.run(CpuBackend(host_target(), threads=2))
+    assert np.array_equal(many[:1], one)
+    np.testing.assert_allclose(many, case.steps[0]["x"] @ case.weights["weight0"].T, atol=2e-3)

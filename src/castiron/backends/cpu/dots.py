@@ -227,6 +227,11 @@ def load_tile(tile: Tile, start: Pointer, pitch: int) -> None:
         total.value = place.load(total.value.type.lanes)
 
 
+def add_to_tile(tile: Tile, start: Pointer, pitch: int) -> None:
+    for total, place in _places(tile, start, pitch):
+        total.value += place.load(total.value.type.lanes)
+
+
 def store_tile(tile: Tile, start: Pointer, pitch: int) -> None:
     for total, place in _places(tile, start, pitch):
         place.store(total.value)

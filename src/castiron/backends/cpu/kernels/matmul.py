@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from castiron.backends.cpu.dots import dot_for, load_tile, store_tile, zero_tile
+from castiron.backends.cpu.dots import add_to_tile, dot_for, load_tile, store_tile, zero_tile
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.left import Left, PreparedLeft, left_operand, products
@@ -42,7 +42,7 @@ from castiron.primitives import Matmul
 # A block of rows and a slice of a strip's depth, with the next slice arriving, share the second-level cache.
 _BLOCK_BYTES, _SLICE_BYTES = 384 << 10, 128 << 10
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 96, 264
-_SHALLOW, _MOST_PANELS = 256, 8
+_SHALLOW, _DEEP, _MOST_PANELS = 256, 16384, 8
 _SUMS_BYTES = 192 << 10  # Of stack.
 
 
@@ -88,6 +88,11 @@ def _prefetch_epilogue(frame: Frame, section: _Section, row: Value, start: Value
                 (frame.row(name, row) + start + column).prefetch()
 
 
+def _is_deep(left: Left) -> bool:
+    """Over a vocabulary, one running sum would swamp the many small terms. Each slice then has a sum of its own."""
+    return isinstance(left.depth, int) and left.depth > _DEEP
+
+
 def _tile_product(left: Left, sums_pitch: int, columns: int) -> Callable[..., None]:
     """For outputs of up to `columns`, which may leave some of a panel's vectors empty."""
     dot, vectors = left.dot, min(left.dot.isa.panel_vectors, -(-columns // left.dot.isa.lanes))
@@ -109,13 +114,15 @@ def _tile_product(left: Left, sums_pitch: int, columns: int) -> Callable[..., No
         for case in specialize(select(is_usual, 0, count), range(left.tile_rows + 1)):
             height, one_line = case or left.tile_rows, case == 0 or step_bytes <= 2 * CACHE_LINE
             tile = zero_tile(dot.isa, height, vectors)
-            with when(resume):
+            with when(resume & (not _is_deep(left))):
                 load_tile(tile, sums, sums_pitch)
             for step in loop(steps):
                 for offset in [0] if one_line else loop(0, pace, CACHE_LINE):
                     (ahead + step * pace + offset).prefetch()
                 lefts = [rows + step * left.step_bytes + row * left.row_bytes for row in range(height)]
                 dot.step(tile, lefts, panel + step * step_bytes, [None] * vectors)
+            with when(resume & _is_deep(left)):
+                add_to_tile(tile, sums, sums_pitch)
             store_tile(tile, sums, sums_pitch)
 
     return subroutine(multiply_tile)
@@ -157,10 +164,9 @@ class _Product:
         self.steps = ceil_div(frame.size(self.left.depth), dot.run)
         columns = max(each.strip * len(set(each.products) - self.riders.keys()) for each in sections)
         self.tiles = ceil_div(frame.size(self.left.rows), tile_rows)
-        # Slices are for reuse, and a lone tile has none.
-        self.slices = maximum(
-            select(self.tiles > 1, ceil_div(self.steps * dot.right_bytes * columns, _SLICE_BYTES), 1), 1
-        )
+        # A lone tile has nothing to reuse, so it takes slices only where they decide the rounding.
+        slices = ceil_div(self.steps * dot.right_bytes * columns, _SLICE_BYTES)
+        self.slices = maximum(select((self.tiles > 1) | _is_deep(self.left), slices, 1), 1)
         most_tiles = max(min(_MOST_BLOCK_ROWS, _SUMS_BYTES // (4 * self.pitch)) // tile_rows, 1)
         cached_rows = maximum(_BLOCK_BYTES // maximum(self.steps * dot.left_bytes, 1), _FEWEST_BLOCK_ROWS)
         self.blocks = ceil_div(self.tiles, minimum(cached_rows // tile_rows, most_tiles))
