@@ -8,11 +8,12 @@ from castiron import formats
 from castiron.ir import functions
 from castiron.ir.buffers import BufferSpec, Role
 from castiron.ir.dims import Dim
-from castiron.ir.dtypes import F32, I32
+from castiron.ir.dtypes import BF16, F32, I32
 from castiron.ir.formula import trace
 from castiron.ir.graph import Graph
 from castiron.ir.philox import keep_threshold
 from castiron.primitives import (
+    LAST_DRAWN,
     PAGE_TOKENS,
     AddAt,
     AddRows,
@@ -30,6 +31,8 @@ from castiron.primitives import (
     Normalize,
     NormalizeGradient,
     Pack,
+    Recall,
+    Remember,
     Rope,
     Sample,
     SelfAttention,
@@ -38,13 +41,13 @@ from castiron.primitives import (
 from castiron.runtime.compile import compile
 from castiron.runtime.program import Program
 
-ROWS = Dim("rows")
+ROWS, SEQUENCES = Dim("rows"), Dim("sequences")
 TOLERANCES = {"f32": 2e-6, "f16": 2e-6, "bf16": 6e-3, "q8_0": 1.2e-2}
 
 
 @dataclass
 class Case:
-    """`steps` holds the inputs of each step. The first one's length is the step's rows."""
+    """`steps` holds the inputs of each step. Their lengths are the step's sizes."""
 
     tolerance: float = TOLERANCES["f32"]
     floor: float = 0.0  # Of the size that a row's error is measured against, for rows that cancel to nothing.
@@ -80,23 +83,23 @@ class Case:
     def output(self, *buffers):
         self.graph.buffers.update({each.name: each._replace(role=Role.OUTPUT) for each in buffers})
 
+    def _sizes(self, step):
+        leading = {self.graph.buffers[name].shape[0]: len(values) for name, values in step.items()}
+        return {dim: count for dim, count in leading.items() if isinstance(dim, Dim)}
+
     def run(self, backend):
-        counts = [len(next(iter(step.values()))) for step in self.steps]
-        program = Program(compile(self.graph, backend, {ROWS: max(counts)}, guard=True))
+        sizes = list(map(self._sizes, self.steps))
+        bounds = {dim: max(each[dim] for each in sizes) for dim in sizes[0]}
+        program = Program(compile(self.graph, backend, bounds, guard=True))
         for name, values in self.weights.items():
             program.executable.store(name, values, 0)
-        outputs = [name for name, spec in self.graph.buffers.items() if spec.role is Role.OUTPUT]
+        outputs = [spec for spec in self.graph.buffers.values() if spec.role is Role.OUTPUT]
         results = []
-        for step, count in zip(self.steps, counts, strict=True):
+        for step, size in zip(self.steps, sizes, strict=True):
             for name, values in step.items():
-                program[name][: len(values)] = values
-            program.run({ROWS: count})
-            results += [
-                self.graph.buffers[name]
-                .view(program.memory, program.compiled.plan.buffers[name].offset, {ROWS: count})
-                .copy()
-                for name in outputs
-            ]
+                program.input(name)[: len(values)] = values
+            program.run(size)
+            results += [program.read(spec.name, size.get(spec.shape[0])).copy() for spec in outputs]
         return results
 
 
@@ -169,6 +172,7 @@ def attention(dtype, heads, kv_heads, head_dim):
     for step, chunk in zip(case.steps, chunks, strict=True):
         step["positions"] = np.concatenate([np.arange(n) + start for n, start in zip(chunk, lengths, strict=True)])
         step["seats"], step["page_table"] = np.repeat([0, 1], chunk), table
+        step["first_rows"] = np.flatnonzero(np.diff(step["seats"], prepend=-1))
         lengths = np.add(lengths, chunk)
     places = [case.declare(name, Role.INPUT, (ROWS,), I32) for name in ("positions", "seats")]
     places.append(case.declare("page_table", Role.INPUT, table.shape, I32))
@@ -177,7 +181,8 @@ def attention(dtype, heads, kv_heads, head_dim):
         case.apply(CacheWrite(), x, case.declare(f"{x.name}_cache", Role.STATE, shape, stored_as), *places)
         for x in (k, v)
     )
-    mixed = case.apply(Attention(head_dim**-0.5, 10 * PAGE_TOKENS), q, keys, values, *places)
+    first_rows = case.declare("first_rows", Role.INPUT, (SEQUENCES,), I32)
+    mixed = case.apply(Attention(head_dim**-0.5, 10 * PAGE_TOKENS), q, keys, values, *places, first_rows)
     case.output(mixed)
     return case
 
@@ -219,6 +224,19 @@ def sample(vocab):
     return case
 
 
+def feedback():
+    """What one step draws, the next one recalls."""
+    first = {"ids": [4, 0, 8], "seats": [2, 0, 3], "tokens": [1, 8, 1], "output_rows": [2, 0, 1]}
+    second = {"ids": [LAST_DRAWN, 5], "seats": [2, 3], "tokens": [8, 0], "output_rows": [0, 1]}
+    case = Case(0, steps=[first, second])
+    ids, seats, tokens, output_rows = (case.declare(name, Role.INPUT, (ROWS,), I32) for name in first)
+    drawn, history = case.declare("drawn", Role.STATE, (4,), I32), case.declare("history", Role.STATE, (4, 9))
+    case.apply(Recall(), ids, seats, drawn, output=True)
+    case.apply(Remember(), drawn, history, tokens, output_rows, seats)
+    case.apply(Gather(), case.graph.buffers[case.graph.nodes[-1].outputs[1]], seats, output=True)
+    return case
+
+
 def backward_products(dtype, right="f32"):
     """A weight's gradient, whose depth is the run-time rows, and an input's, through a weight that is in panels."""
     case = Case(TOLERANCES[dtype])
@@ -227,6 +245,23 @@ def backward_products(dtype, right="f32"):
     case.apply(Matmul(left_transposed=True), incoming, case.apply(pack, x), output=True)
     case.apply(Matmul(), incoming, case.apply(pack, weight), output=True)
     case.apply(functions.zero, case.apply(Matmul(), x, weight), output=True)
+    return case
+
+
+def training_layer(width, counts):
+    """Products that are added to each other, with sums down the columns and a weight's gradient beside them."""
+    case, pack = Case(TOLERANCES["bf16"]), Pack(BF16, transposed=True)
+    x, y = (case.rows(name, width, counts) for name in "xy")
+    first, second = (case.apply(Matmul(), each, case.apply(pack, case.weight((width, width)))) for each in (x, y))
+    total = case.apply(functions.silu, case.apply(functions.add, first, second), output=True)
+    sums = case.apply(functions.zero, case.weight((1, width)), output=True)
+    case.apply(
+        functions.add,
+        sums,
+        case.apply(AddRows(trace(functions.times(1), 1)), case.apply(functions.zero, case.weight((width,))), total),
+        output=True,
+    )
+    case.apply(Matmul(left_transposed=True), x, case.apply(pack, y), output=True)
     return case
 
 
@@ -287,7 +322,7 @@ def self_attention(dtype, heads, kv_heads, head_dim, rate, lengths=(1, 2, 65, 25
     case.steps[0] = {name: formats.rounded(each, formats.WEIGHT_DTYPES[dtype]) for name, each in case.steps[0].items()}
     draw = Draw(keep_threshold(rate), site=17) if rate else None
     op, inputs = (
-        SelfAttention(head_dim**-0.5, head_dim, formats.WEIGHT_DTYPES[dtype], draw),
+        SelfAttention(head_dim**-0.5, head_dim, formats.WEIGHT_DTYPES[dtype], draw, max(lengths)),
         (q, k, v, *places(case, lengths)),
     )
     case.apply(op, *inputs, output=True)
@@ -299,6 +334,7 @@ def self_attention(dtype, heads, kv_heads, head_dim, rate, lengths=(1, 2, 65, 25
 
 CASES = [
     *((backward_products, *types) for types in (("f32", "f32"), ("bf16", "bf16"), ("bf16", "q8_0"), ("f32", "f16"))),
+    (training_layer, 136, (1, 300)),
     (norm_gradient, False),
     (norm_gradient, True),
     (sums,),
@@ -331,6 +367,7 @@ CASES = [
     (attention, "bf16", 7, 1, 64),
     (attention, "bf16", 2, 2, 80),
     (attention, "bf16", 3, 3, 9),
+    (feedback,),
     (sample, 45),
     (sample, 1024),
 ]

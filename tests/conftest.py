@@ -3,13 +3,35 @@ import os
 import shutil
 
 import pytest
-from models import save_tiny
+
+from castiron import CastironError
+from castiron.runtime.devices import open_backend
+
+
+def _has_gpu():
+    os.environ.pop("TRITON_INTERPRET", None)
+    try:
+        return bool(open_backend("cuda", 1))
+    except CastironError:
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and PyTorch may import Triton.
+        return False
+
+
+HAS_GPU = _has_gpu()
+os.environ["CASTIRON_DEVICE"] = "cpu"  # Tests of the GPU ask for it.
+
+from models import save_tiny  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """Every run compiles its kernels anew, and leaves the user's cache alone."""
-    os.environ["CASTIRON_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Every run compiles its kernels anew, and leaves the user's cache alone, unless it is given one."""
+    os.environ["CASTIRON_CACHE"] = os.environ.get("CASTIRON_TEST_CACHE") or str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

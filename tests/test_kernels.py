@@ -19,9 +19,9 @@ def expected(case):
     return case[0](*case[1:]).run(ReferenceBackend())
 
 
-def check(case, target):
+def check(case, backend):
     built = case[0](*case[1:])
-    results = built.run(CpuBackend(target, threads=3))
+    results = built.run(backend)
     for got, want in zip(results, expected(case), strict=True):
         if want.ndim == 1:
             np.testing.assert_allclose(got, want, atol=1e-5, rtol=1e-6)
@@ -33,7 +33,7 @@ def check(case, target):
 @pytest.mark.parametrize("isa", usable_isas())
 @pytest.mark.parametrize("case", CASES, ids=describe)
 def test_the_cpu_agrees_with_the_reference(case, isa):
-    check(case, host_target()._replace(isa=ISAS[isa]))
+    check(case, CpuBackend(host_target()._replace(isa=ISAS[isa]), threads=3))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
@@ -41,7 +41,7 @@ def test_the_cpu_agrees_with_the_reference(case, isa):
     "case", [(gather, "f16", 96), (gated_mlp, "q8_0"), (attention, "bf16", 3, 3, 9), (sample, 45)], ids=describe
 )
 def test_the_generic_record_needs_nothing_beyond_sse2(case):
-    check(case, Target(ISAS["generic"], "x86-64", ""))
+    check(case, CpuBackend(Target(ISAS["generic"], "x86-64", ""), threads=3))
 
 
 @pytest.mark.parametrize("depth", [6000, 20000])

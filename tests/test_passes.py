@@ -87,7 +87,7 @@ def test_the_cpu_runs_whatever_fusion_makes(recipe):
 def test_a_llama_layer_is_five_kernels(llama):
     plan = plan_of(llama)
     names = ["q_rope", "attn_output", "residual1", "mlp_act_out", "residual2"]
-    assert plan.kernels[2:8] == [f"layers.0.{name}" for name in names] + ["layers.1.q_rope"]
+    assert plan.kernels[3:9] == [f"layers.0.{name}" for name in names] + ["layers.1.q_rope"]
     layer = plan.layers[0]
     absorbed = {
         "q_rope": [layer.ln1_output, layer.q, layer.k, layer.v, layer.k_rope],

@@ -8,10 +8,9 @@ import pytest
 from cases import ROWS, gated_mlp
 
 import castiron
-from castiron import CastironError
+from castiron import CastironError, machine
 from castiron.backends import reference
 from castiron.cache import cache_folder
-from castiron.runtime import machine
 from castiron.runtime.compile import compile
 from castiron.runtime.guard import GuardError
 
@@ -39,7 +38,7 @@ def test_guard_mode_names_the_kernel_that_trespassed(monkeypatch, stray, message
 
     def faulty(self, sizes, kernels):
         run(self, sizes, kernels)
-        self._memory[where] = 0xFF if isinstance(where, slice) else 1
+        self._arena.read(range(compiled.plan.total_bytes))[where] = 0xFF if isinstance(where, slice) else 1
 
     monkeypatch.setattr(reference.Interpreter, "run", faulty)
     with pytest.raises(GuardError, match=rf"Kernel 0 \(node5_0\) {message}"):

@@ -6,7 +6,8 @@ import torch
 from models import identical, judge, judged_gradients, judged_loss, random_ids, relative_error, save_tiny, whole_error
 
 from castiron import CastironError, Schedule, Trainer
-from castiron.train import batches
+from castiron.backends import Traits
+from castiron.backends.host import HostBackend
 
 MASKED = {"ids": random_ids(37, 1), "loss_mask": [0] * 20 + [1] * 10 + [0] * 7}
 SAMPLES = [random_ids(11, 2), random_ids(101, 3), random_ids(300, 4), random_ids(2, 5), MASKED]
@@ -28,7 +29,7 @@ def stepped(source, samples=SAMPLES, batch_tokens=512, **options):
     ],
 )
 def test_every_gradient_matches_pytorch(tmp_path, monkeypatch, family, changes, device):
-    monkeypatch.setattr(batches, "_CHUNK_LOGITS", 1)  # So that the loss takes several chunks.
+    monkeypatch.setattr(HostBackend, "traits", Traits(chunk_logits=1))  # So that the loss takes several chunks.
     model = judge(folder := save_tiny(tmp_path, family, **changes))
     trainer = stepped(folder, precision="f32", dropout=0, device=device, guard=True)
     assert trainer.loss == pytest.approx(judged_loss(model, SAMPLES).item(), rel=1e-6)
@@ -132,7 +133,7 @@ def test_updates_far_below_bf16s_precision_still_count(llama):
 
 def test_a_loss_that_is_not_finite_stops_before_the_weights(llama):
     trainer = stepped(llama)
-    trainer.program["layers.1.mlp_up_w"][3] = 1e38
+    trainer.program.write("layers.1.mlp_up_w", np.full(64, 1e38), 3)
     before = trainer.weights()
     with pytest.raises(CastironError, match="Step 2 has a loss of nan"):
         trainer.step(SAMPLES)

@@ -1,6 +1,6 @@
 """What a back end must provide. `reference` defines the results; the others make them fast."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from castiron.ir.dims import Sizes
@@ -15,6 +15,49 @@ class Limits(NamedTuple):
     operations_a_second: float  # A multiplication and an addition count as two.
 
 
+class Capacity(NamedTuple):
+    """Of the memory that holds an arena, in bytes."""
+
+    name: str
+    total: int
+    available: int
+    reserve: int = 0  # What a run takes of it beside the arena.
+
+
+class Traits(NamedTuple):
+    """How a device likes its work. The defaults suit a CPU."""
+
+    tiled: bool = False  # Kernels work on tiles of rows: they read matrices either way round, and sum down columns.
+    queued: bool = False  # `run` returns before the kernels end, so the host can stay a step ahead.
+    chunk_tokens: int = 512  # Beyond this, a larger step of generation gains no speed,
+    micro_tokens: int = 4096  # nor a larger micro-batch,
+    chunk_logits: int = 16 << 20  # nor a larger chunk of the loss.
+    row_multiple: int = 1  # Training pads its sizes to this, so that the same ones come again.
+
+
+class Arena(Protocol):
+    """The plan's bytes, which start as zeros. Reads and writes take their turns among the kernels."""
+
+    @property
+    def address(self) -> int: ...
+
+    def window(self, span: range) -> Array:
+        """Bytes on the host that `send` makes those of the span. An arena has one."""
+
+    def send(self) -> None: ...
+
+    def write(self, offset: int, data: Array) -> None: ...
+
+    def read(self, span: range) -> Array:
+        """The result may be the bytes themselves, which the next kernel can change."""
+
+    def read_later(self, span: range) -> Callable[[], Array]:
+        """The bytes as the kernels so far will leave them. Only the call for them waits."""
+
+    def expect(self, offset: int | None) -> None:
+        """Weights are about to be written up to here. None says that they all have been."""
+
+
 class Executable(Protocol):
     """A schedule's kernels, tied to one arena."""
 
@@ -24,17 +67,28 @@ class Executable(Protocol):
     def run(self, sizes: Sizes, kernels: range) -> None:
         """Run these kernels. Sizes that are left out keep their last values, at first their bounds."""
 
+    def time(self, sizes: Sizes, kernels: range) -> list[float]:
+        """Run them, and give each one's seconds."""
+
 
 class Backend(Protocol):
     @property
     def description(self) -> str:
         """The device, for people."""
 
-    def lower(self, schedule: Schedule) -> Schedule:
+    @property
+    def traits(self) -> Traits: ...
+
+    def capacity(self) -> Capacity: ...
+
+    def lower(self, schedule: Schedule, bounds: Sizes) -> Schedule:
         """Choose layouts and add scratch buffers. Compiles nothing."""
 
-    def measure_limits(self, weights: Array, dtype: DType) -> Limits | None:
-        """Time the device at reading these bytes, and at products with weights of this type."""
+    def allocate(self, size: int, sparse: range) -> Arena:
+        """`sparse` is a span that will fill a little in many places."""
 
-    def bind(self, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes) -> Executable:
-        """Make a lowered schedule runnable on `memory`, the arena's bytes."""
+    def bind(self, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes) -> Executable:
+        """Make a lowered schedule runnable."""
+
+    def measure_limits(self, arena: Arena, weights: range, dtype: DType) -> Limits | None:
+        """Time the device at reading these bytes, and at products with weights of this type."""

@@ -5,33 +5,36 @@ from collections.abc import Mapping
 import numpy as np
 
 from castiron import formats
+from castiron.backends import Arena
+from castiron.backends.host import HostBackend, HostExecutable
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array, DType
 from castiron.ir.schedule import Schedule
 
 
-class ReferenceBackend:
+class ReferenceBackend(HostBackend):
     description = "the NumPy reference"
 
-    def lower(self, schedule: Schedule) -> Schedule:
+    def lower(self, schedule: Schedule, bounds: Sizes) -> Schedule:
         return schedule
 
-    def measure_limits(self, weights: Array, dtype: DType) -> None:
+    def measure_limits(self, arena: Arena, weights: range, dtype: DType) -> None:
         return None
 
-    def bind(self, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes) -> "Interpreter":
-        return Interpreter(schedule, memory, offsets, bounds)
+    def bind(self, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes) -> "Interpreter":
+        return Interpreter(schedule, arena, offsets, bounds)
 
 
-class Interpreter:
+class Interpreter(HostExecutable):
     """Keeps every planned buffer in the arena, so that it tests the plan too."""
 
-    def __init__(self, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes) -> None:
+    def __init__(self, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes) -> None:
         self._kernels, self._specs = schedule.kernels, schedule.graph.buffers
-        self._memory, self._offsets, self._sizes = memory, offsets, dict(bounds)
+        self._arena, self._offsets, self._sizes = arena, offsets, dict(bounds)
 
     def _view(self, name: str) -> Array:
-        return self._specs[name].view(self._memory, self._offsets[name], self._sizes)
+        spec, start = self._specs[name], self._offsets[name]
+        return spec.view(self._arena.read(range(start, start + spec.nbytes(self._sizes))), 0, self._sizes)
 
     def store(self, name: str, values: Array, first_row: int) -> None:
         self._view(name)[first_row : first_row + len(values)] = formats.encode(

@@ -30,7 +30,7 @@ def _only_given(command: Command) -> Command:
 
 model_options = _all(
     argument("source", metavar="MODEL"),
-    option("--device", help="auto (the default), cpu, or reference for the slow NumPy back end."),
+    option("--device", help="auto (the default), cpu, cuda, cuda:N, or reference for the slow NumPy back end."),
     option("--weights", help="Convert the weights while loading: f32, bf16, f16 or q8_0."),
     option("--adapter", help="A PEFT LoRA adapter's folder or id."),
     option("--context", type=int, help="The most tokens in one sequence."),
@@ -42,7 +42,7 @@ model_options = _all(
 cache_options = _all(
     option("--cache-tokens", type=int, help="The size of the cache that sequences share. Default: the context."),
     option("--max-batch", type=int, help=f"The most sequences in one step. Default: {LoadOptions.max_batch}."),
-    option("--chunk-tokens", type=int, help=f"The most tokens in one step. Default: {LoadOptions.chunk_tokens}."),
+    option("--chunk-tokens", type=int, help="The most tokens in one step. Default: 512, or 2,048 on a GPU."),
 )
 
 # Those that change a training step's plan or speed.
@@ -55,7 +55,7 @@ step_options = _all(
     option("--optimizer", help="adamw (the default) or sgd."),
     option("--momentum", type=float, help="For sgd. Default: 0."),
     option("--dropout", type=float, help="Sets every rate. Default: the config's."),
-    option("--memory", metavar="SIZE", help="The budget, such as 6G. Default: three quarters of all memory."),
+    option("--memory", metavar="SIZE", help="The budget, such as 6G. Default: three quarters of the device's."),
     option("--micro-batch-tokens", type=int, help="Default: the most that fit the budget."),
     option("--recompute/--no-recompute", help="Default: only if the budget needs it."),
     option("--random-weights", is_flag=True, help="Start from random weights, which needs only a config."),

@@ -36,5 +36,9 @@ def encode(values: Array, dtype: DType) -> Array:
     return values.astype(dtype.item, copy=False)
 
 
+def converted(stored: Array, dtype: DType) -> Array:
+    return stored if dtype_of(stored) == dtype else encode(decode(stored), dtype)
+
+
 def rounded(values: Array, dtype: DType) -> Array:
     return decode(encode(values, dtype))

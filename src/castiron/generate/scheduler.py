@@ -21,11 +21,16 @@ class Request:
     finish_reason: str | None = None  # Any thread may set it, to end the request.
 
     computed: int = 0  # How many of the tokens are in the cache.
+    awaited: int = 0  # 1 while the device holds a drawn token that `tokens` still lacks.
     pages: list[int] = field(default_factory=list)
     seat: int = -1
 
     def __post_init__(self) -> None:
         self.prompt_length = self.read = len(self.tokens)  # The caller has seen the tokens up to `read`.
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.awaited
 
     @property
     def unread(self) -> int:
@@ -63,11 +68,11 @@ class Scheduler:
         tokens, outputs = self._step_tokens, self._step_outputs
         while tokens and outputs and (len(chunks) < len(self.running) or self._admit()):
             request = self.running[len(chunks)]
-            count = min(len(request.tokens) - request.computed, min(tokens, outputs) if request.on_logits else tokens)
+            count = min(request.length - request.computed, min(tokens, outputs) if request.on_logits else tokens)
             stop = request.computed + count
             if not self._grow(request, stop):
                 break
-            wanted = count if request.on_logits else int(stop == len(request.tokens))
+            wanted = count if request.on_logits else int(stop == request.length)
             chunks.append(Chunk(request, request.computed, stop, wanted))
             tokens, outputs = tokens - count, outputs - wanted
         return chunks
@@ -86,7 +91,7 @@ class Scheduler:
             self.waiting.remove(request)
 
     def _admit(self) -> bool:
-        if not self.waiting or not self._free_seats:
+        if not self.waiting or not self._free_seats or self.waiting[0].awaited:
             return False
         request = self.waiting[0]
         # The last token is always computed, as its logits are needed.

@@ -43,8 +43,8 @@ class Panels(NamedTuple):
     """A layout of the last two axes that puts neighbouring rows in neighbouring vector lanes.
 
     Each `rows` rows form a panel, which holds `run` values of its first row, then of its second and so on, before
-    it moves on to the next `run` columns. Both axes are padded to whole multiples. In a block format, `run` is the
-    block, and each field's items interleave in the same way.
+    it moves on to the next `run` columns. Both axes are padded to whole multiples. In a block format, `run` is whole
+    blocks, and the panel holds their first fields, then their second and so on.
     """
 
     rows: int

@@ -114,6 +114,9 @@ class Node(NamedTuple):
     backward: bool = False
 
 
+Readers = dict[str, list[Node]]
+
+
 @dataclass
 class Graph:
     """Each buffer is written once. An update in place gives it a new name, an alias of the old."""
@@ -164,8 +167,8 @@ class Graph:
             name = target
         return name
 
-    def readers(self) -> dict[str, list[Node]]:
-        found: dict[str, list[Node]] = {name: [] for name in self.buffers}
+    def readers(self) -> Readers:
+        found: Readers = {name: [] for name in self.buffers}
         for node in self.nodes:
             for name in node.inputs:
                 found[name].append(node)

@@ -1,9 +1,10 @@
 """A graph cut into kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from castiron.ir.graph import Graph, Node
+from castiron.ir.graph import Graph, Node, Readers
 
 
 class Kernel(NamedTuple):
@@ -13,6 +14,17 @@ class Kernel(NamedTuple):
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     scratch: tuple[str, ...] = ()  # Added by the back end.
+
+    @staticmethod
+    def of(graph: Graph, readers: Readers, nodes: Sequence[Node]) -> "Kernel":
+        made = dict.fromkeys(name for node in nodes for name in node.outputs)
+        reads = dict.fromkeys(name for node in nodes for name in node.inputs if name not in made)
+        writes = [
+            name
+            for name, spec in zip(made, graph.specs(made), strict=True)
+            if not spec.role.transient or spec.alias_of or any(user.outputs[0] not in made for user in readers[name])
+        ]
+        return Kernel(tuple(nodes), tuple(reads), tuple(writes))
 
     @property
     def name(self) -> str:

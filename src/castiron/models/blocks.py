@@ -20,6 +20,8 @@ from castiron.primitives import (
     Gather,
     Matmul,
     Normalize,
+    Recall,
+    Remember,
     Rope,
     Sample,
     SelfAttention,
@@ -89,11 +91,12 @@ def attention(net: Tracer, x: BufferSpec) -> BufferSpec:
         places = [net[name] for name in ("positions", "seats", "page_table")]
         keys = net.apply("k_cache_written", CacheWrite(), k, net["k_cache"], *places)
         values = net.apply("v_cache_written", CacheWrite(), v, net["v_cache"], *places)
-        mixed = net.apply("attn_output attn_scores attn_probs", Attention(scale, CONTEXT), q, keys, values, *places)
+        inputs = q, keys, values, *places, net["first_rows"]
+        mixed = net.apply("attn_output attn_scores attn_probs", Attention(scale, CONTEXT), *inputs)
     else:
         places = [net[name] for name in ("positions", "lengths", "samples", "dropout_key")]
         draw = _draw(net, "attn_probs", net.config.dropout.attention)
-        op = SelfAttention(scale, net.config.head_dim, net.attention_dtype, draw)
+        op = SelfAttention(scale, net.config.head_dim, net.attention_dtype, draw, CONTEXT)
         mixed = net.apply("attn_output attn_log_sums", op, q, k, v, *places)
     projected = linear(net, "proj_output", mixed, "wo", "bo")
     net.alias("attn_out", mixed)
@@ -116,7 +119,10 @@ def pre_norm_layer(net: Tracer, x: BufferSpec) -> BufferSpec:
 
 
 def embed(net: Tracer) -> BufferSpec:
-    x = net.apply("embedded_tokens", Gather(), net["token_embedding"], net["token_ids"])
+    ids = net["token_ids"]
+    if drawn := net.get("drawn"):
+        ids = net.apply("recalled_ids", Recall(), ids, net["seats"], drawn)
+    x = net.apply("embedded_tokens", Gather(), net["token_embedding"], ids)
     if table := net.get("rope_table"):
         net.apply("rope_turns", Gather(), table, net["positions"])
     else:
@@ -140,4 +146,6 @@ def predict(net: Tracer, x: BufferSpec) -> None:
     x = net.apply("final_input", Gather(), x, net["output_rows"])
     logits = net.apply("logits", _HEAD, norm(net, "final", x), net["lm_head"], role=Role.OUTPUT)
     inputs = ("output_rows", "positions", "seats", "settings", "seeds", "history", "allowed")
-    net.apply("next_tokens next_logprobs", Sample(), logits, *(net[name] for name in inputs), role=Role.OUTPUT)
+    tokens = net.apply("next_tokens next_logprobs", Sample(), logits, *map(net.__getitem__, inputs), role=Role.OUTPUT)
+    places = net["output_rows"], net["seats"]
+    net.apply("drawn_written history_written", Remember(), net["drawn"], net["history"], tokens, *places)

@@ -15,8 +15,8 @@ VOCAB, EMBED, HIDDEN, POSITIONS = map(Dim, ("vocab", "embed", "hidden", "positio
 HEADS, KV_HEADS, HEAD_DIM, RANK = map(Dim, ("heads", "kv_heads", "head_dim", "rank"))
 # Fixed at load, yet left symbolic so that the same kernels serve every setting.
 CONTEXT, CACHE_TOKENS, SEATS = map(Dim, ("context", "cache_tokens", "seats"))
-# New at each step: its tokens, and those of them that get logits.
-TOKENS, OUTPUTS = map(Dim, ("tokens", "outputs"))
+# New at each step: its tokens, the sequences that they belong to, and the tokens that get logits.
+TOKENS, SEQUENCES, OUTPUTS = map(Dim, ("tokens", "sequences", "outputs"))
 
 # Stand-ins for the types that are chosen at load.
 MATRIX, ADAPTER, CACHE = (DType(name, np.dtype(np.void)) for name in ("matrix", "adapter", "cache"))
@@ -85,6 +85,7 @@ def has_gate_bias(config: Config, mode: Mode) -> bool:
 
 _input = partial(BufferSpec, role=Role.INPUT, dtype=I32)
 _sampler_input = partial(BufferSpec, role=Role.INPUT, condition=generating)
+_sampler_state = partial(BufferSpec, role=Role.STATE, condition=generating)
 _weight = partial(BufferSpec, role=Role.WEIGHT)
 _gain = partial(_weight, scope=Scope.LAYER, shape=(EMBED,))
 _matrix = partial(_weight, scope=Scope.LAYER, dtype=MATRIX)
@@ -100,11 +101,13 @@ DECODER: tuple[BufferSpec, ...] = (
     _input("loss_scale", shape=(1,), dtype=F32, condition=training),
     _input("seats", shape=(TOKENS,), condition=generating),
     _input("page_table", shape=(SEATS, CONTEXT.ceil_div(PAGE_TOKENS)), condition=generating),
+    _input("first_rows", shape=(SEQUENCES,), condition=generating),
     _input("output_rows", shape=(OUTPUTS,), condition=generating),
     _sampler_input("settings", shape=(SEATS, len(Setting))),
     _sampler_input("seeds", shape=(SEATS, 2), dtype=I32),
-    _sampler_input("history", shape=(SEATS, VOCAB)),
-    _sampler_input("allowed", shape=(SEATS, VOCAB.ceil_div(32)), dtype=I32),
+    _sampler_state("drawn", shape=(SEATS,), dtype=I32),
+    _sampler_state("history", shape=(SEATS, VOCAB)),
+    _sampler_state("allowed", shape=(SEATS, VOCAB.ceil_div(32)), dtype=I32),
     _weight("token_embedding", shape=(VOCAB, EMBED), dtype=MATRIX),
     _weight("position_embedding", shape=(POSITIONS, EMBED), condition=learns_positions),
     _weight("rope_table", shape=(CONTEXT, HEAD_DIM), condition=uses_rope),

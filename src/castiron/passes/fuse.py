@@ -12,14 +12,12 @@ so never stands in the way of these rules.
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from castiron.ir.graph import Graph, Node, Pattern
+from castiron.ir.graph import Graph, Node, Pattern, Readers
 from castiron.ir.schedule import Kernel, Schedule
 
 _ROW_WORK = (Pattern.ROW, Pattern.ELEMENTWISE)
 _HOSTS = (Pattern.PRODUCT, Pattern.HEADWISE, *_ROW_WORK)
 _GUESTS = (Pattern.ELEMENTWISE, Pattern.HEADWISE, Pattern.SCATTER)
-
-Readers = dict[str, list[Node]]
 
 
 @dataclass(eq=False)
@@ -39,13 +37,13 @@ def fuse(graph: Graph) -> Schedule:
         for node in (each for each in nodes if each.outputs[0] not in floating):
             grouping.add(node)
         for group in grouping.groups:
-            kernel = _kernel(graph, readers, [*group.prologue, *group.cores, *group.epilogue])
+            kernel = Kernel.of(graph, readers, [*group.prologue, *group.cores, *group.epilogue])
             if host := _host_for_prologue(graph, readers, kernel, grouping.home):
                 host.prologue = list(kernel.nodes)
             else:
-                kernels += [_kernel(graph, readers, [floating.pop(name)]) for name in kernel.reads if name in floating]
-                kernels.append(kernel)
-        kernels += [_kernel(graph, readers, [node]) for node in floating.values()]
+                needed = [floating.pop(name) for name in kernel.reads if name in floating]
+                kernels += [*(Kernel.of(graph, readers, [node]) for node in needed), kernel]
+        kernels += [Kernel.of(graph, readers, [node]) for node in floating.values()]
     return Schedule(graph, kernels)
 
 
@@ -135,14 +133,3 @@ def _host_for_prologue(graph: Graph, readers: Readers, kernel: Kernel, home: dic
     welcome = all(user.op.takes_prologue and kernel.name not in user.inputs[1:] for user in users)
     host = hosts.pop() if welcome and len(hosts) == 1 else None
     return host if host and host.cores[0].inputs[0] == kernel.name else None
-
-
-def _kernel(graph: Graph, readers: Readers, nodes: list[Node]) -> Kernel:
-    made = dict.fromkeys(name for node in nodes for name in node.outputs)
-    reads = dict.fromkeys(name for node in nodes for name in node.inputs if name not in made)
-    writes = [
-        spec.name
-        for spec in graph.specs(made)
-        if not spec.role.transient or spec.alias_of or any(user.outputs[0] not in made for user in readers[spec.name])
-    ]
-    return Kernel(tuple(nodes), tuple(reads), tuple(writes))

@@ -3,14 +3,17 @@
 from castiron.primitives.attention import PAGE_TOKENS, Attention, CacheWrite
 from castiron.primitives.dropout import Draw, Dropout, DropoutMask
 from castiron.primitives.elementwise import SCALAR, AddRows, AddSquares, Map, Rope
+from castiron.primitives.feedback import LAST_DRAWN, Recall, Remember
 from castiron.primitives.gather import AddAt, Gather
-from castiron.primitives.loss import CrossEntropy, CrossEntropyGradient
+from castiron.primitives.loss import NO_TARGET, CrossEntropy, CrossEntropyGradient
 from castiron.primitives.matmul import Matmul, Pack
 from castiron.primitives.normalize import Normalize, NormalizeGradient
 from castiron.primitives.sample import Sample, Setting
 from castiron.primitives.self_attention import SelfAttention, SelfAttentionGradient
 
 __all__ = [
+    "LAST_DRAWN",
+    "NO_TARGET",
     "PAGE_TOKENS",
     "SCALAR",
     "AddAt",
@@ -29,6 +32,8 @@ __all__ = [
     "Normalize",
     "NormalizeGradient",
     "Pack",
+    "Recall",
+    "Remember",
     "Rope",
     "Sample",
     "SelfAttention",

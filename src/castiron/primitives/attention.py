@@ -52,7 +52,8 @@ class CacheWrite(Primitive):
 class Attention(Primitive):
     """softmax(scale q k) v over each token's own sequence, up to its own position.
 
-    Inputs: q [tokens, heads * head_dim], the key cache, the value cache, and the places.
+    Inputs: q [tokens, heads * head_dim], the key cache, the value cache, the places, and `first_rows` [sequences],
+    where each sequence starts on the token axis.
     Outputs: the result, shaped as q; scores and probabilities [heads, tokens, keys], which exist only if read.
     """
 
@@ -60,7 +61,7 @@ class Attention(Primitive):
     keys: Extent  # The length of the longest sequence, or more.
 
     def infer(self, *inputs: BufferSpec) -> list[Result]:
-        q, keys, values, *places = inputs
+        q, keys, values, *places, _ = inputs
         _require_places(q, *places)
         heads, spare = divmod(fixed(q.shape[1]), fixed(keys.shape[2]))
         grouped = spare == 0 and heads % fixed(keys.shape[0]) == 0
@@ -70,16 +71,15 @@ class Attention(Primitive):
         return [Result(q.shape, F32), per_key, per_key]
 
     def compute(self, *inputs: Array) -> list[Array]:
-        q, keys, values, positions, seats, page_table = inputs
+        q, keys, values, positions, seats, page_table, first_rows = inputs
         kv_heads, _, head_dim = keys.shape
         tokens, heads = len(q), q.shape[1] // head_dim
         queries = q.reshape(tokens, kv_heads, -1, head_dim).transpose(1, 2, 0, 3)  # [kv_heads, group, tokens, dim]
         output = np.empty_like(queries)
         scores = np.full((*queries.shape[:3], positions.max() + 1), -np.inf, np.float32)
         probabilities = np.zeros_like(scores)
-        for seat in np.unique(seats):
-            (rows,) = np.nonzero(seats == seat)
-            seen = np.arange(positions[rows].max() + 1)
+        for rows in np.split(np.arange(tokens), first_rows[1:]):
+            seat, seen = seats[rows[0]], np.arange(positions[rows].max() + 1)
             slots, block = _slots(page_table, seat, seen), np.s_[:, :, rows[0] : rows[-1] + 1, : len(seen)]
             products = queries[:, :, rows] @ keys[:, None, slots].swapaxes(2, 3) * self.scale
             scores[block] = np.where(seen <= positions[rows, None], products, -np.inf)

@@ -8,10 +8,15 @@ from castiron.ir.buffers import BufferSpec
 from castiron.ir.dtypes import F32, I32, Array
 from castiron.ir.graph import Backward, Primitive, Result, Specs, require
 
+NO_TARGET = -1
+
 
 @dataclass(frozen=True)
 class CrossEntropy(Primitive):
-    """Inputs: logits [rows, vocab] and targets [rows]. Outputs [rows]: the losses, and log(sum(exp(logits)))."""
+    """Inputs: logits [rows, vocab] and targets [rows]. Outputs [rows]: the losses, and log(sum(exp(logits))).
+
+    Only a device that asks for padding gets targets of `NO_TARGET`. Their losses mean nothing, and have no gradient.
+    """
 
     exact_inputs = (0,)
 
@@ -43,4 +48,5 @@ class CrossEntropyGradient(Primitive):
 
     def compute(self, *inputs: Array) -> list[Array]:
         logits, targets, log_sums, scale = inputs
-        return [(np.exp(logits - log_sums[:, None]) - (np.arange(logits.shape[1]) == targets[:, None])) * scale]
+        errors = np.exp(logits - log_sums[:, None]) - (np.arange(logits.shape[1]) == targets[:, None])
+        return [errors * np.where(targets[:, None] == NO_TARGET, 0, scale)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from castiron.ir.buffers import BufferSpec
-from castiron.ir.dims import fixed
+from castiron.ir.dims import Extent, fixed
 from castiron.ir.dtypes import BF16, F32, Array, DType
 from castiron.ir.graph import Backward, Primitive, Result, Specs, require
 from castiron.primitives.dropout import Draw, unpack_bits
@@ -28,6 +28,7 @@ class SelfAttention(Primitive):
     head_dim: int
     dtype: DType
     draw: Draw | None
+    keys: Extent  # The length of the longest sample, or more.
 
     @property
     def site(self) -> int | None:

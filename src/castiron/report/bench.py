@@ -70,7 +70,7 @@ def kernel_work(compiled: Compiled, index: int, sizes: Sizes) -> Work:
 
 
 class _Stopwatch:
-    """Stands in for an executable, and runs it a kernel at a time."""
+    """Stands in for an executable, and times each of its kernels."""
 
     def __init__(self, executable: Executable, kernels: int) -> None:
         self._executable, self._kernels, self.steps = executable, kernels, list[Array]()
@@ -79,11 +79,10 @@ class _Stopwatch:
         self._executable.store(name, values, first_row)
 
     def run(self, sizes: Sizes, kernels: range) -> None:
-        marks = [time.perf_counter()]
-        for index in kernels:
-            self._executable.run(sizes, range(index, index + 1))
-            marks.append(time.perf_counter())
-        self.steps.append(np.pad(np.diff(marks), (kernels.start, self._kernels - kernels.stop)))
+        self.steps.append(np.pad(self.time(sizes, kernels), (kernels.start, self._kernels - kernels.stop)))
+
+    def time(self, sizes: Sizes, kernels: range) -> list[float]:
+        return self._executable.time(sizes, kernels)
 
 
 class Trial(NamedTuple):
@@ -142,7 +141,7 @@ def training_trials(trainer: Trainer, sample_tokens: int | None) -> list[Trial]:
     count = max(trainer.options.batch_tokens // length, 1)
     samples = list(np.random.default_rng(0).integers(trainer.config.vocab, size=(count, length)))
     # The work of one sample, as if its loss were one chunk.
-    chunks = loss_chunks(trainer.micro_batch_tokens, trainer.config.vocab)
+    chunks = loss_chunks(trainer.micro_batch_tokens, trainer.config.vocab, trainer.program.compiled.backend.traits)
     sizes = {TOKENS: length, **dict.fromkeys(chunks, 0), next(iter(chunks)): length - 1}
     work = _work(trainer.program, sizes, times=count)
     return [
@@ -162,7 +161,7 @@ class Benchmark:
         specs, weights = compiled.schedule.graph.buffers, compiled.plan.regions["weights"]
         rights = [specs[node.inputs[1]] for node in compiled.schedule.graph.nodes if node.op.pattern is Pattern.PRODUCT]
         dtype = max(rights, key=lambda spec: spec.nbytes(compiled.bounds) * (spec.layer is not None)).dtype
-        self._limits = compiled.backend.measure_limits(program.memory[weights.start : weights.stop], dtype)
+        self._limits = compiled.backend.measure_limits(program.arena, weights, dtype)
 
     def summary(self) -> Table:
         result = table(

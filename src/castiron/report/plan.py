@@ -7,8 +7,8 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from castiron.machine import format_bytes
 from castiron.passes.plan import Placement, Plan
-from castiron.runtime.machine import format_bytes
 
 
 def as_json(plan: Plan) -> dict[str, Any]:

@@ -3,16 +3,17 @@
 import os
 from dataclasses import dataclass, replace
 
+from castiron.backends import Traits
 from castiron.errors import CastironError, require_integer
 from castiron.ir.buffers import Mode
 from castiron.ir.dims import Sizes
 from castiron.models import Config, blocks
-from castiron.models.buffers import CACHE_TOKENS, CONTEXT, LAYER_NAMES, OUTPUTS, SEATS, TOKENS
+from castiron.models.buffers import CACHE_TOKENS, CONTEXT, LAYER_NAMES, OUTPUTS, SEATS, SEQUENCES, TOKENS
 from castiron.models.config import NO_DROPOUT
-from castiron.runtime.arena import check_fit
 from castiron.runtime.compile import Compiled, compile
 from castiron.runtime.devices import open_backend
 from castiron.runtime.files import ModelFiles
+from castiron.runtime.fit import check_fit
 from castiron.runtime.program import Program
 from castiron.runtime.weights import StoredWeight, load_weights
 
@@ -32,7 +33,7 @@ class LoadOptions:
     adapter: str | os.PathLike[str] | None = None
     cache_tokens: int | None = None
     max_batch: int = 16
-    chunk_tokens: int = 512
+    chunk_tokens: int | None = None
     prefix_cache: bool = True
     random_weights: bool = False
     guard: bool = False
@@ -52,8 +53,8 @@ class Blueprint:
 
     @staticmethod
     def of(files: ModelFiles, options: LoadOptions) -> "Blueprint":
-        backend, bounds = open_backend(options.device, options.threads), _bounds(files.config, options)
-        config = replace(files.config, dropout=NO_DROPOUT)
+        backend, config = open_backend(options.device, options.threads), replace(files.config, dropout=NO_DROPOUT)
+        bounds = _bounds(config, options, backend.traits)
         specs, stored = files.declare(config, Mode.GENERATE)
         graph = files.family.trace(config, files.typed(specs, stored, options.weights)[0], blocks.predict)
         return Blueprint(
@@ -63,14 +64,14 @@ class Blueprint:
     def build(self) -> Program:
         """Fetch the weights if need be, compile the kernels and fill the arena."""
         if self.files.lacks_weights:
-            check_fit(self.compiled.plan)
+            check_fit(self.compiled)
             return Blueprint.of(self.files.fetched(), self.options).build()
         program = Program(self.compiled)
         load_weights(program, self.files.config, self.stored)
         return program
 
 
-def _bounds(config: Config, options: LoadOptions) -> Sizes:
+def _bounds(config: Config, options: LoadOptions, traits: Traits) -> Sizes:
     context = min(config.max_context, DEFAULT_CONTEXT)
     cache_tokens = options.cache_tokens
     if cache_tokens is not None:
@@ -82,6 +83,8 @@ def _bounds(config: Config, options: LoadOptions) -> Sizes:
         raise CastironError(f"cache_tokens is {cache_tokens:,}, too few for one context of {context:,}. Raise it.")
     cache_tokens = cache_tokens or context
     seats = require_integer("max_batch", options.max_batch, 1, MAX_BATCH)
-    tokens = min(require_integer("chunk_tokens", options.chunk_tokens, 1, MAX_CHUNK_TOKENS), cache_tokens)
+    tokens = traits.chunk_tokens if options.chunk_tokens is None else options.chunk_tokens
+    tokens = min(require_integer("chunk_tokens", tokens, 1, MAX_CHUNK_TOKENS), cache_tokens)
     outputs = min(max(seats, _SCORED_ROWS), tokens)
-    return {CONTEXT: context, CACHE_TOKENS: cache_tokens, SEATS: seats, TOKENS: tokens, OUTPUTS: outputs}
+    sizes = {TOKENS: tokens, SEQUENCES: seats, OUTPUTS: outputs}
+    return {CONTEXT: context, CACHE_TOKENS: cache_tokens, SEATS: seats, **sizes}

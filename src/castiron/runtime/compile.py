@@ -13,10 +13,11 @@ from castiron.passes.backward import backward
 from castiron.passes.fuse import fuse
 from castiron.passes.narrow import narrow
 from castiron.passes.optimizer import Optimizer, optimize
-from castiron.passes.pack import pack_operands
+from castiron.passes.pack import pack_operands, unpack_operands
 from castiron.passes.plan import ALIGNMENT, Plan, plan
 from castiron.passes.precision import lower_precision
 from castiron.passes.recompute import recompute
+from castiron.passes.regroup import regroup
 
 EVALUATE = "evaluate"
 
@@ -55,8 +56,10 @@ def compile(
     layer_names: Collection[str] = (),
 ) -> Compiled:
     graph = _for_training(graph, training) if training else lower_precision(narrow(graph))
+    tiled = backend.traits.tiled
+    graph = unpack_operands(graph) if tiled else graph
     verify(graph)
-    schedule = backend.lower(fuse(graph))
+    schedule = backend.lower(regroup(fuse(graph)) if tiled else fuse(graph), bounds)
     return Compiled(backend, schedule, plan(schedule, bounds, ALIGNMENT * guard, layer_names), bounds, guard)
 
 

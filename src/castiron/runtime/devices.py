@@ -1,21 +1,47 @@
 """Chooses a back end."""
 
+import contextlib
+import os
+import re
+from importlib.util import find_spec
+
 from castiron.backends import Backend
 from castiron.errors import CastironError, require_integer
-from castiron.runtime.machine import default_threads
+from castiron.machine import default_threads
 
 MAX_THREADS = 1024
 
 
 def open_backend(device: str, threads: int | None) -> Backend:
     count = default_threads() if threads is None else require_integer("threads", threads, 1, MAX_THREADS)
+    if device == "auto":
+        device = os.environ.get("CASTIRON_DEVICE") or device
+    if device == "auto":
+        with contextlib.suppress(CastironError):
+            return _open_gpu(0, interpreted=False)
     if device in ("auto", "cpu"):
         from castiron.backends.cpu.backend import CpuBackend
         from castiron.backends.cpu.isa import host_target
 
         return CpuBackend(host_target(), count)
+    if gpu := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", str(device)):
+        return _open_gpu(int(gpu[1] or 0), interpreted=os.environ.get("TRITON_INTERPRET") == "1")
     if device == "reference":
         from castiron.backends.reference import ReferenceBackend
 
         return ReferenceBackend()
-    raise CastironError(f"There is no device {device!r}. Choose auto, cpu or reference.")
+    raise CastironError(f"There is no device {device!r}. Choose auto, cpu, cuda, cuda:N or reference.")
+
+
+def _open_gpu(index: int, interpreted: bool) -> Backend:
+    if not all(map(find_spec, ("triton", "cuda", "cuda.bindings"))):
+        raise CastironError("A GPU needs the gpu extra. In Castiron's folder, run: pip install '.[gpu]'")
+    from castiron.backends.gpu.backend import GpuBackend
+
+    if interpreted:
+        from castiron.backends.gpu.interpreter import Interpreter
+
+        return GpuBackend(Interpreter())
+    from castiron.backends.gpu.cuda.device import CudaDevice
+
+    return GpuBackend(CudaDevice(index))

@@ -3,11 +3,12 @@
 import numpy as np
 
 from castiron import formats
-from castiron.backends import Executable
+from castiron.backends import Arena, Executable
 from castiron.errors import CastironError
 from castiron.ir.buffers import Role
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import FLOATS, Array
+from castiron.ir.graph import Pattern
 from castiron.passes.plan import ALIGNMENT
 from castiron.runtime.compile import Compiled
 
@@ -25,15 +26,20 @@ class Guard:
     may write at this step's sizes. A stray read shows as NaN in what it wrote.
     """
 
-    def __init__(self, compiled: Compiled, memory: Array, executable: Executable) -> None:
-        self._compiled, self._memory, self._sizes = compiled, memory, dict(compiled.bounds)
-        self._executable = executable
-        plan = compiled.plan
+    def __init__(self, compiled: Compiled, arena: Arena, inputs: Array, executable: Executable) -> None:
+        self._compiled, self._arena, self._sizes, self._executable = compiled, arena, dict(compiled.bounds), executable
+        plan, graph = compiled.plan, compiled.schedule.graph
         self._starts = {name: each.offset for name, each in plan.buffers.items() if each.offset is not None}
-        self._watched = plan.regions["inputs"].start  # From here on, whole copies are compared.
-        ends = [start + plan.buffers[name].bytes for name, start in self._starts.items() if start < self._watched]
-        self._canaries = (np.array(ends, np.int64)[:, None] + np.arange(ALIGNMENT)).ravel()
-        memory[:] = _POISON
+        self._watched = range(plan.regions["inputs"].start, plan.total_bytes)  # Whole copies of this are compared.
+        self._canaries = {
+            start + plan.buffers[name].bytes for name, start in self._starts.items() if start < self._watched.start
+        }
+        self._caches = {graph.owner(node.outputs[0]) for node in graph.nodes if node.op.pattern is Pattern.SCATTER}
+        self._fill(range(plan.total_bytes))
+        inputs[:] = _POISON
+        for name in self._starts:
+            if plan.buffers[name].spec.role is Role.STATE and graph.owner(name) not in self._caches:
+                self._fill(self._span(name), 0)
 
     def store(self, name: str, values: Array, first_row: int) -> None:
         if np.isnan(formats.decode(values)).any():
@@ -42,28 +48,38 @@ class Guard:
         self._check(f"Loading {name}", self._broken_canaries())
 
     def run(self, sizes: Sizes, kernels: range) -> None:
+        self.time(sizes, kernels)
+
+    def time(self, sizes: Sizes, kernels: range) -> list[float]:
         self._sizes.update(sizes)
-        for index in kernels:
-            kernel = self._compiled.schedule.kernels[index]
-            self._poison_dead(index)
-            before = self._memory[self._watched :].copy()
-            self._executable.run(sizes, range(index, index + 1))
+        return [self._run_one(index) for index in kernels]
 
-            changed = before != self._memory[self._watched :]
-            for name in kernel.writes + kernel.scratch:
-                changed[self._span(name, self._watched)] = False
-            who = f"Kernel {index} ({kernel.name})"
-            self._check(who, np.flatnonzero(changed) + self._watched, index)
-            self._check(who, self._broken_canaries())
-            for name in kernel.writes:
-                spec = self._compiled.plan.buffers[name].spec
-                whole = spec.dtype in FLOATS and not (spec.alias_of and spec.role is Role.STATE)  # Unlike a cache.
-                if whole and np.isnan(formats.decode(self._memory[self._span(name)].view(spec.dtype.item))).any():
-                    raise GuardError(f"{who} left NaN in {name}: it skipped a part, or read bytes that are dead.")
+    def _run_one(self, index: int) -> float:
+        schedule, origin = self._compiled.schedule, self._watched.start
+        kernel = schedule.kernels[index]
+        self._poison_dead(index)
+        before = self._arena.read(self._watched).copy()
+        (seconds,) = self._executable.time(self._sizes, range(index, index + 1))
 
-    def _span(self, name: str, origin: int = 0) -> slice:
-        start = self._starts[name] - origin
-        return slice(max(start, 0), max(start + self._compiled.plan.buffers[name].spec.nbytes(self._sizes), 0))
+        changed = before != self._arena.read(self._watched)
+        for span in map(self._span, kernel.writes + kernel.scratch):
+            changed[max(span.start - origin, 0) : max(span.stop - origin, 0)] = False
+        who = f"Kernel {index} ({kernel.name})"
+        self._check(who, np.flatnonzero(changed) + origin, index)
+        self._check(who, self._broken_canaries())
+        for name in kernel.writes:
+            dtype = schedule.graph.buffers[name].dtype
+            whole = dtype in FLOATS and schedule.graph.owner(name) not in self._caches
+            if whole and np.isnan(formats.decode(self._arena.read(self._span(name)).view(dtype.item))).any():
+                raise GuardError(f"{who} left NaN in {name}: it skipped a part, or read bytes that are dead.")
+        return seconds
+
+    def _span(self, name: str) -> range:
+        start = self._starts[name]
+        return range(start, start + self._compiled.plan.buffers[name].spec.nbytes(self._sizes))
+
+    def _fill(self, span: range, byte: int = _POISON) -> None:
+        self._arena.write(span.start, np.broadcast_to(np.uint8(byte), len(span)))
 
     def _alive(self, index: int) -> list[str]:
         """The buffers that have their bytes while kernel `index` runs."""
@@ -75,17 +91,17 @@ class Guard:
         ]
 
     def _poison_dead(self, index: int) -> None:
-        buffers, start = self._compiled.plan.buffers, self._compiled.plan.regions["transient"].start
+        buffers, transient = self._compiled.plan.buffers, self._compiled.plan.regions["transient"]
         filled = [name for name in self._alive(index) if buffers[name].spec.role.transient]
-        spans = [self._span(name) for name in filled if buffers[name].first_use != index]
+        spans, start = [self._span(name) for name in filled if buffers[name].first_use != index], transient.start
         for span in sorted(spans, key=lambda span: span.start):
-            self._memory[start : span.start] = _POISON
+            self._fill(range(start, span.start))
             start = span.stop
-        self._memory[start:] = _POISON
+        self._fill(range(start, transient.stop))
 
     def _broken_canaries(self) -> Array:
-        broken: Array = self._canaries[self._memory[self._canaries] != _POISON]
-        return broken
+        found = {start: self._arena.read(range(start, start + ALIGNMENT)) for start in self._canaries}
+        return np.array([start + (each != _POISON).argmax() for start, each in found.items() if each.min() < _POISON])
 
     def _check(self, who: str, strays: Array, index: int = 0) -> None:
         if len(strays):

@@ -1,31 +1,62 @@
 """A compiled graph with its memory."""
 
+from collections.abc import Callable
+
+import numpy as np
+
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array
 from castiron.ir.graph import STEP
-from castiron.runtime.arena import Arena
 from castiron.runtime.compile import Compiled
+from castiron.runtime.fit import check_fit
 from castiron.runtime.guard import Guard
 
 
 class Program:
-    """Write the inputs, `run`, and read the outputs. One thread at a time may use it."""
+    """Fill the inputs, `run`, and read the outputs. One thread at a time may use it."""
 
     def __init__(self, compiled: Compiled) -> None:
-        self.compiled, self.arena = compiled, Arena(compiled.plan)
-        self.memory = self.arena.memory
-        self._offsets = {name: each.offset for name, each in compiled.plan.buffers.items() if each.offset is not None}
-        self._segments = compiled.schedule.segments()
-        self.executable = compiled.backend.bind(compiled.schedule, self.memory, self._offsets, compiled.bounds)
+        check_fit(compiled)
+        plan, backend = compiled.plan, compiled.backend
+        cache = range(0) if plan.regions["gradients"] else plan.regions["state"]  # An optimiser uses all of its state.
+        self.compiled, self.arena = compiled, backend.allocate(plan.total_bytes, cache)
+        self._offsets = {name: each.offset for name, each in plan.buffers.items() if each.offset is not None}
+        self._segments, self._inputs = compiled.schedule.segments(), self.arena.window(plan.regions["inputs"])
+        self.executable = backend.bind(compiled.schedule, self.arena, self._offsets, compiled.bounds)
         if compiled.guarded:
-            self.executable = Guard(compiled, self.memory, self.executable)
+            self.executable = Guard(compiled, self.arena, self._inputs, self.executable)
 
-    def __getitem__(self, name: str) -> Array:
-        """A row-major buffer, at its largest."""
-        return self.compiled.plan.buffers[name].spec.view(self.memory, self._offsets[name], self.compiled.bounds)
+    def input(self, name: str) -> Array:
+        """At its largest, for the host to fill. It keeps its values from run to run."""
+        plan = self.compiled.plan
+        offset = self._offsets[name] - plan.regions["inputs"].start
+        return plan.buffers[name].spec.view(self._inputs, offset, self.compiled.bounds)
+
+    def write(self, name: str, values: Array, first_row: int = 0) -> None:
+        """Rows of a row-major buffer that is no input."""
+        rows = np.asarray(values, self.compiled.plan.buffers[name].spec.dtype.item)
+        self.arena.write(self._span(name, first_row).stop, rows)
+
+    def read(self, name: str, rows: int | None = None) -> Array:
+        """A row-major buffer, or its first rows. The next run may change the result."""
+        return self._shaped(name, self.arena.read(self._span(name, rows)))
+
+    def read_later(self, name: str, rows: int | None = None) -> Callable[[], Array]:
+        """The same as the runs so far will leave it, without waiting for them yet."""
+        data = self.arena.read_later(self._span(name, rows))
+        return lambda: self._shaped(name, data())
+
+    def _span(self, name: str, rows: int | None) -> range:
+        placement, start = self.compiled.plan.buffers[name], self._offsets[name]
+        return range(start, start + (placement.bytes if rows is None else placement.bytes // placement.shape[0] * rows))
+
+    def _shaped(self, name: str, data: Array) -> Array:
+        placement = self.compiled.plan.buffers[name]
+        return data.view(placement.spec.dtype.item).reshape(-1, *placement.shape[1:])
 
     def run(self, sizes: Sizes, segment: str = STEP) -> None:
         for dim, size in sizes.items():
             if not 0 <= size <= self.compiled.bounds[dim]:
                 raise ValueError(f"{dim} is {size}, and the plan allows {self.compiled.bounds[dim]}")
+        self.arena.send()
         self.executable.run(sizes, self._segments[segment])

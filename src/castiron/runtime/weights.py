@@ -112,7 +112,7 @@ def random_weight(config: Config, seed: int, spec: BufferSpec, rows: slice) -> A
 def fill(program: Program, name: str, source: Rows) -> None:
     placement = program.compiled.plan.buffers[name]
     for rows in row_slices(placement.shape):
-        program.arena.probe((placement.offset or 0) + placement.bytes * rows.stop // placement.shape[0] - 1)
+        program.arena.expect((placement.offset or 0) + placement.bytes * rows.stop // placement.shape[0] - 1)
         program.executable.store(name, source(rows), rows.start)
 
 
@@ -122,4 +122,4 @@ def load_weights(program: Program, config: Config, stored: Mapping[str, Rows], s
     for name, spec in program.compiled.schedule.graph.buffers.items():
         if spec.role is Role.WEIGHT and spec.alias_of is None:
             fill(program, name, sources.get(name) or partial(random_weight, config, seed, spec))
-    program.arena.prefer_huge_pages()
+    program.arena.expect(None)

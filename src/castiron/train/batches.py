@@ -1,25 +1,28 @@
 """Packs samples into micro-batches, with no padding, and runs a loss graph on them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from castiron.backends import Traits
 from castiron.errors import CastironError
-from castiron.ir.dims import Dim
+from castiron.ir.dims import Dim, Sizes, round_up
 from castiron.ir.dtypes import Array
 from castiron.models.buffers import CONTEXT, TOKENS
+from castiron.primitives import NO_TARGET
 from castiron.runtime.program import Program
 
 Sample = Sequence[int] | Array | Mapping[str, Any]  # Ids, or {"ids": ..., "loss_mask": ...}.
 
-_CHUNK_LOGITS, _FEWEST_CHUNK_ROWS = 16 << 20, 128
+_FEWEST_CHUNK_ROWS = 128
 
 
-def loss_chunks(tokens: int, vocab: int) -> dict[Dim, int]:
+def loss_chunks(tokens: int, vocab: int, traits: Traits) -> dict[Dim, int]:
     """The run-time size of each chunk of the loss, and its bound."""
-    count = -(-tokens // max(_CHUNK_LOGITS // vocab, _FEWEST_CHUNK_ROWS))
-    return {Dim(f"predicted{index}"): -(-tokens // count) for index in range(count)}
+    count = -(-tokens // max(traits.chunk_logits // vocab, _FEWEST_CHUNK_ROWS))
+    rows = min(round_up(-(-tokens // count), traits.row_multiple), tokens)
+    return {Dim(f"predicted{index}"): rows for index in range(count)}
 
 
 class Checked(NamedTuple):
@@ -32,7 +35,7 @@ class Batches:
     def __init__(self, program: Program, vocab: int) -> None:
         self._program, self._vocab = program, vocab
         self._context, self._tokens = (program.compiled.bounds[dim] for dim in (CONTEXT, TOKENS))
-        self._chunks = loss_chunks(self._tokens, vocab)
+        self._chunks = loss_chunks(self._tokens, vocab, program.compiled.backend.traits)
 
     def check(self, samples: Iterable[Sample]) -> Iterator[Checked]:
         if isinstance(samples, str | Mapping) or not isinstance(samples, Iterable):
@@ -61,20 +64,17 @@ class Batches:
             )
         return Checked(index, ids, np.append(mask[1:].astype(bool), False))
 
-    def total_loss(self, samples: Iterable[Checked], segment: str, suffix: str = "") -> tuple[float, int]:
-        """Run `segment` on every micro-batch. Gives the sum of the losses, and how many there are."""
-        total, predicted = 0.0, 0
+    def losses(self, samples: Iterable[Checked], segment: str, suffix: str = "") -> Iterator[Callable[[], Array]]:
+        """Run `segment` on every micro-batch. Gives each chunk's losses, as `Program.read_later` does."""
         for batch in self._micro_batches(samples):
-            counts = self._fill(batch)
-            self._program.run({TOKENS: sum(len(sample.ids) for sample in batch), **counts}, segment)
-            for index, count in enumerate(counts.values()):
-                total += float(self._program[f"losses{index}{suffix}"][:count].sum(dtype=np.float64))
-                predicted += count
-        return total, predicted
+            sizes, counts = self._fill(batch)
+            self._program.run(sizes, segment)
+            for index, count in enumerate(filter(None, counts)):
+                yield self._program.read_later(f"losses{index}{suffix}", count)
 
     def mean_loss(self, samples: Iterable[Sample], segment: str, suffix: str = "") -> float:
-        total, predicted = self.total_loss(self.check(samples), segment, suffix)
-        return total / require_targets(predicted)
+        loss, predicted = total(self.losses(self.check(samples), segment, suffix))
+        return loss / require_targets(predicted)
 
     def _micro_batches(self, samples: Iterable[Checked]) -> Iterator[list[Checked]]:
         batch, room = list[Checked](), self._tokens
@@ -87,8 +87,14 @@ class Batches:
         if batch:
             yield batch
 
-    def _fill(self, batch: list[Checked]) -> dict[Dim, int]:
-        """Write a micro-batch's inputs, and give the size of each chunk of its loss."""
+    def _padding(self, count: int, bound: int) -> int:
+        return min(round_up(count, self._program.compiled.backend.traits.row_multiple), bound) - count
+
+    def _fill(self, batch: list[Checked]) -> tuple[Sizes, list[int]]:
+        """Write a micro-batch's inputs. Gives its sizes, and how many losses of each chunk count."""
+        spare = self._padding(sum(len(sample.ids) for sample in batch), self._tokens)
+        for length in (min(spare - first, self._context) for first in range(0, spare, self._context)):
+            batch = [*batch, Checked(0, np.zeros(length, np.int32), np.zeros(length, bool))]
         lengths = np.array([len(sample.ids) for sample in batch])
         ids = np.concatenate([sample.ids.astype(np.int32) for sample in batch])
         inputs = {
@@ -97,13 +103,25 @@ class Batches:
             "lengths": np.repeat(lengths, lengths),
             "samples": np.repeat([sample.index_in_step for sample in batch], lengths),
         }
-        rows, counts = np.flatnonzero(np.concatenate([sample.predicts for sample in batch])), {}
+        rows, sizes, counts = np.flatnonzero(np.concatenate([sample.predicts for sample in batch])), {}, []
         for index, (dim, bound) in enumerate(self._chunks.items()):
             chunk = rows[index * bound : (index + 1) * bound]
-            inputs[f"loss_rows{index}"], inputs[f"targets{index}"], counts[dim] = chunk, ids[chunk + 1], len(chunk)
+            idle = np.arange(self._padding(len(chunk), bound))
+            inputs[f"loss_rows{index}"] = np.append(chunk, idle)
+            inputs[f"targets{index}"] = np.append(ids[chunk + 1], np.full_like(idle, NO_TARGET))
+            sizes[dim] = len(chunk) + len(idle)
+            counts.append(len(chunk))
         for name, values in inputs.items():
-            self._program[name][: len(values)] = values
-        return counts
+            self._program.input(name)[: len(values)] = values
+        return {TOKENS: len(ids), **sizes}, counts
+
+
+def total(chunks: Iterable[Callable[[], Array]]) -> tuple[float, int]:
+    """The sum of the losses, and how many there are."""
+    loss, count = 0.0, 0
+    for losses in (read() for read in chunks):
+        loss, count = loss + float(losses.sum(dtype=np.float64)), count + len(losses)
+    return loss, count
 
 
 def require_targets(count: int) -> int:

@@ -5,28 +5,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from castiron.backends import Traits
 from castiron.checkpoints import has_weights, locate
 from castiron.errors import CastironError, require_integer
 from castiron.ir.buffers import BufferSpec, Mode
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import BF16, F32
+from castiron.machine import format_bytes
 from castiron.models import Config, blocks
 from castiron.models.buffers import ADAPTER, CONTEXT, LAYER_NAMES, TOKENS
 from castiron.models.config import NO_DROPOUT, DropoutRates, Lora
 from castiron.models.family import Naming
 from castiron.models.lora import lora_naming
-from castiron.runtime.arena import check_fit, describe_regions
 from castiron.runtime.compile import Compiled, Training, compile
 from castiron.runtime.devices import open_backend
 from castiron.runtime.files import Location, ModelFiles
-from castiron.runtime.machine import format_bytes
+from castiron.runtime.fit import check_fit, describe_regions
 from castiron.runtime.program import Program
 from castiron.runtime.weights import StoredWeight, load_weights
 from castiron.train.batches import loss_chunks
 from castiron.train.options import TrainOptions
 
-# Beyond the first, a larger micro-batch gains no speed. Below the second, recomputation costs less than halving.
-_MOST_MICRO_TOKENS, _FEWEST_MICRO_TOKENS = 4096, 256
+_FEWEST_MICRO_TOKENS = 256  # Below this, recomputation costs less than halving.
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class TrainingBlueprint:
     stored: dict[str, StoredWeight]
     compiled: Compiled
     recompute: bool
+    budget: int
 
     @staticmethod
     def read(source: Location, options: TrainOptions) -> "TrainingBlueprint":
@@ -56,7 +57,7 @@ class TrainingBlueprint:
         dtype, context = BF16 if options.precision == "bf16" else F32, _context(config, options)
 
         def attempt(tokens: int, recompute: bool) -> Compiled:
-            chunks = loss_chunks(tokens, config.vocab)
+            chunks = loss_chunks(tokens, config.vocab, backend.traits)
             head = partial(blocks.loss, chunks=list(chunks))
             graph, plain = (
                 files.family.trace(each, specs, head, dtype) for each in (config, replace(config, dropout=NO_DROPOUT))
@@ -68,12 +69,12 @@ class TrainingBlueprint:
             bounds: Sizes = {TOKENS: tokens, CONTEXT: min(context, tokens), **chunks}
             return compile(graph, backend, bounds, training, guard=options.guard, layer_names=LAYER_NAMES)
 
-        choices = list(_choices(options, context))
+        choices, budget = list(_choices(options, context, backend.traits)), options.budget(backend.capacity())
         for index, (tokens, recompute) in enumerate(choices):
             compiled = attempt(tokens, recompute)
-            if compiled.plan.total_bytes <= options.budget:
-                return TrainingBlueprint(files, options, config, naming, trained, stored, compiled, recompute)
-            if compiled.plan.regions["inputs"].start > options.budget and index < len(choices) - 1:
+            if compiled.plan.total_bytes <= budget:
+                return TrainingBlueprint(files, options, config, naming, trained, stored, compiled, recompute, budget)
+            if compiled.plan.regions["inputs"].start > budget and index < len(choices) - 1:
                 compiled = attempt(*choices[-1])  # Nothing can fit, so go straight to what is needed.
                 break
         smaller = "use q8_0 weights" if config.lora else "train a LoRA adapter"
@@ -81,7 +82,7 @@ class TrainingBlueprint:
         raise CastironError(
             f"With micro-batches of {compiled.bounds[TOKENS]:,} tokens, this run needs at least "
             f"{format_bytes(compiled.plan.total_bytes)} ({describe_regions(compiled.plan)}), "
-            f"and the memory budget is {format_bytes(options.budget)}. {advice}"
+            f"and the memory budget is {format_bytes(budget)}. {advice}"
         )
 
     @property
@@ -93,13 +94,13 @@ class TrainingBlueprint:
         return (
             f"Micro-batches of {self.micro_batch_tokens:,} tokens, {'with' if self.recompute else 'without'} "
             f"recomputation, take {format_bytes(self.compiled.plan.total_bytes)} "
-            f"of a budget of {format_bytes(self.options.budget)}."
+            f"of a budget of {format_bytes(self.budget)}."
         )
 
     def fetched(self) -> "TrainingBlueprint":
         if not self.files.lacks_weights:
             return self
-        check_fit(self.compiled.plan)
+        check_fit(self.compiled)
         if not has_weights(locate(self.files.source)):
             raise CastironError(
                 f"{self.files.source} has no weights. To train from its config, ask for random weights."
@@ -162,9 +163,9 @@ def _context(config: Config, options: TrainOptions) -> int:
     return require_integer("For this model, context", options.context, 2, config.max_context)
 
 
-def _choices(options: TrainOptions, context: int) -> Iterator[tuple[int, bool]]:
+def _choices(options: TrainOptions, context: int, traits: Traits) -> Iterator[tuple[int, bool]]:
     """Micro-batch sizes and whether to recompute, the fastest first. The last needs the least memory."""
-    sizes = [options.micro_batch_tokens or max(min(options.batch_tokens, _MOST_MICRO_TOKENS), context)]
+    sizes = [options.micro_batch_tokens or max(min(options.batch_tokens, traits.micro_tokens), context)]
     # If the user has not said how long samples are, their limit may shrink too, as a last resort.
     smallest = options.context or min(context, _FEWEST_MICRO_TOKENS)
     while sizes[-1] > smallest and not options.micro_batch_tokens:

@@ -30,10 +30,10 @@ def evaluate(files: ModelFiles, options: LoadOptions, dataset: Dataset, on_progr
 
     longest = int(dataset.lengths.max())
     backend, files = open_backend(options.device, options.threads), files.fetched() if files.lacks_weights else files
-    config, tokens = replace(files.config, dropout=NO_DROPOUT), max(longest, 2 * options.chunk_tokens)
+    config, tokens = replace(files.config, dropout=NO_DROPOUT), max(longest, 2 * backend.traits.chunk_tokens)
     specs, stored = files.declare(config, Mode.TRAIN)
     specs, working = files.typed(specs, stored, options.weights)
-    chunks = loss_chunks(tokens, config.vocab)
+    chunks = loss_chunks(tokens, config.vocab, backend.traits)
     graph = files.family.trace(config, specs, partial(blocks.loss, chunks=list(chunks)), working)
     program = Program(compile(graph, backend, {TOKENS: tokens, CONTEXT: longest, **chunks}, guard=options.guard))
     load_weights(program, config, stored)

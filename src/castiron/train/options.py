@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from castiron.backends import Capacity
 from castiron.errors import CastironError, require_integer, require_number
 from castiron.models.lora import MAX_RANK
 from castiron.passes.optimizer import Optimizer
-from castiron.runtime.machine import total_memory
 
 MAX_BATCH_TOKENS = 2**24
 _DEFAULT_MEMORY_SHARE = 0.75
@@ -98,11 +98,10 @@ class TrainOptions:
     def update(self) -> Optimizer:
         return Optimizer(self.optimizer, self.weight_decay, self.clip, self.momentum, self.betas, self.epsilon)
 
-    @property
-    def budget(self) -> int:
+    def budget(self, capacity: Capacity) -> int:
         """In bytes. The default does not depend on what is free, so that the same command plans the same run."""
         if self.memory is None:
-            return int(_DEFAULT_MEMORY_SHARE * total_memory())
+            return int(_DEFAULT_MEMORY_SHARE * capacity.total)
         if not (size := re.fullmatch(r"(\d+\.?\d*) *([KMGT]?)(I?B)?", str(self.memory).strip().upper())):
             raise CastironError(f"memory must be a size such as 6G or 800M, not {self.memory!r}.")
         return int(float(size[1]) * (1 << 10 * " KMGT".index(size[2] or " ")))

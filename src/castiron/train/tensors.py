@@ -32,11 +32,11 @@ class TrainedTensors:
     def _assemble(self, name: str, suffix: str) -> Array:
         parts = self._parts[name]
         if len(parts) == 1:
-            view = self._program[parts[0].name + suffix]
+            view = self._program.read(parts[0].name + suffix)
             return view.T if self._sources[parts[0].short_name].transposed else view
         tensor = np.empty(self._shape(name), np.float32)
         for spec in parts:
-            self._sources[spec.short_name].select(tensor)[...] = self._program[spec.name + suffix]
+            self._sources[spec.short_name].select(tensor)[...] = self._program.read(spec.name + suffix)
         return tensor
 
     def copies(self, suffix: str = "") -> dict[str, Array]:

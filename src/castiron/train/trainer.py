@@ -18,7 +18,7 @@ from castiron.passes.optimizer import GRADIENT_NORM, MEASURE, STEPS_DONE, UPDATE
 from castiron.primitives.dropout import SAMPLE_BITS
 from castiron.runtime.compile import EVALUATE
 from castiron.runtime.files import Location
-from castiron.train.batches import Batches, Sample, require_targets
+from castiron.train.batches import Batches, Sample, require_targets, total
 from castiron.train.blueprint import TrainingBlueprint
 from castiron.train.companions import companions
 from castiron.train.folder import RunFolder, Saved
@@ -51,9 +51,6 @@ class Trainer:
         # Taken now, as the source may be gone by the time of a save.
         self._companions, self._source_folder = companions(blueprint), blueprint.files.folder.resolve()
         self._base_digest = blueprint.frozen_digest()
-        if self.options.guard:  # Which starts everything as NaN.
-            for name in (STEPS_DONE, *(f"{each.name}{kind}" for each in blueprint.trained for kind in self._state)):
-                program[name][...] = 0
 
     @property
     def _state(self) -> list[str]:
@@ -62,12 +59,12 @@ class Trainer:
     @property
     def steps(self) -> int:
         """How many updates the weights have had."""
-        return int(self.program[STEPS_DONE][0])
+        return int(self.program.read(STEPS_DONE)[0])
 
     @property
     def gradient_norm(self) -> float:
         """Of the last step, before clipping."""
-        return float(self.program[GRADIENT_NORM][0])
+        return float(self.program.read(GRADIENT_NORM)[0])
 
     def lr(self, step: int) -> float:
         return self.options.lr * (self.options.schedule.share(step) if self.options.schedule else 1)
@@ -85,16 +82,17 @@ class Trainer:
             if len(checked) > 1 << SAMPLE_BITS or number > MAX_STEPS:
                 raise CastironError(f"A run has at most {MAX_STEPS:,} steps, of {1 << SAMPLE_BITS:,} samples each.")
             high, low = divmod(self.options.seed, 2**32)
-            program["dropout_key"].view(np.uint32)[:] = low, high, self.steps
+            program.input("dropout_key").view(np.uint32)[:] = low, high, number - 1
             for name, value in {
                 "loss_scale": 1 / predicted,
                 **self.options.update.scalars(self.lr(number), number),
             }.items():
-                program[name][0] = value
+                program.input(name)[0] = value
 
             program.run({}, ZERO)
-            loss = self._batches.total_loss(checked, STEP)[0] / predicted
+            losses = list(self._batches.losses(checked, STEP))
             program.run({}, MEASURE)
+            loss = total(losses)[0] / predicted
             if not math.isfinite(loss + self.gradient_norm):
                 raise CastironError(
                     f"Step {number} has a loss of {loss:.4g} and a gradient norm of {self.gradient_norm:.4g}, so the "
@@ -151,5 +149,6 @@ class Trainer:
         tensors = read_file(saved.state)
         for kind in self._state:
             self._tensors.restore(tensors, kind)
-        self.program[STEPS_DONE][0], self.notes = saved.record["steps"], saved.record["notes"]
+        self.program.write(STEPS_DONE, np.array([saved.record["steps"]]))
+        self.notes = saved.record["notes"]
         self._own_states.add(saved.state.name)

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from castiron import formats
-from castiron.backends import Limits
+from castiron.backends import Arena, Limits
 from castiron.backends.cpu import jit, limits
-from castiron.backends.cpu.frame import Routine, Signature
+from castiron.backends.cpu.frame import Routine
 from castiron.backends.cpu.isa import Target
 from castiron.backends.cpu.kernels import skeleton_for
 from castiron.backends.cpu.kernels.pack import loading_routine
 from castiron.backends.cpu.team import Job, Team
+from castiron.backends.host import HostBackend, HostExecutable
+from castiron.backends.signature import Signature
 from castiron.ir.buffers import BufferSpec, Role
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array, DType
@@ -21,7 +23,7 @@ from castiron.ir.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class CpuBackend:
+class CpuBackend(HostBackend):
     target: Target
     threads: int
 
@@ -29,7 +31,7 @@ class CpuBackend:
     def description(self) -> str:
         return f"CPU ({self.target.isa.name}, {self.threads} thread{'s' * (self.threads > 1)})"
 
-    def lower(self, schedule: Schedule) -> Schedule:
+    def lower(self, schedule: Schedule, bounds: Sizes) -> Schedule:
         graph = Graph(dict(schedule.graph.buffers), schedule.graph.nodes)
         isa, specs = self.target.isa, graph.buffers
         layouts, kernels = {}, []
@@ -47,29 +49,24 @@ class CpuBackend:
                 specs[name] = spec._replace(layout=layout)
         return Schedule(graph, kernels)
 
-    def measure_limits(self, weights: Array, dtype: DType) -> Limits:
+    def measure_limits(self, arena: Arena, weights: range, dtype: DType) -> Limits:
         library = jit.library(self.target)
-        return limits.measure(library, Team(library, self.threads), weights, dtype)
+        return limits.measure(library, Team(library, self.threads), arena.read(weights), dtype)
 
-    def bind(self, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes) -> "NativeProgram":
-        return NativeProgram(self, schedule, memory, offsets, bounds)
-
-
-def _converted(values: Array, dtype: DType) -> Array:
-    return values if formats.dtype_of(values) == dtype else formats.encode(formats.decode(values), dtype)
+    def bind(self, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes) -> "NativeProgram":
+        return NativeProgram(self, schedule, arena, offsets, bounds)
 
 
-class NativeProgram:
+class NativeProgram(HostExecutable):
     def __init__(
-        self, backend: CpuBackend, schedule: Schedule, memory: Array, offsets: Mapping[str, int], bounds: Sizes
+        self, backend: CpuBackend, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes
     ) -> None:
-        self._specs, self._memory, self._offsets, self._bounds = schedule.graph.buffers, memory, offsets, bounds
+        self._specs, self._arena, self._offsets = schedule.graph.buffers, arena, offsets
         self._library = jit.library(backend.target)
         self._team = Team(self._library, backend.threads)
         self._packers: dict[Routine, Job] = {}
 
-        base = memory.ctypes.data
-        values: dict[object, int] = {name: base + offset for name, offset in offsets.items()}
+        values: dict[object, int] = {name: arena.address + offset for name, offset in offsets.items()}
         values.update(bounds.items())
         values.update((node.op.site, node.op.site) for node in schedule.graph.nodes if node.op.site is not None)
         self._slots = {key: slot for slot, key in enumerate(values)}
@@ -90,18 +87,17 @@ class NativeProgram:
         return self._library.address(routine.identity, routine.trace)
 
     def store(self, name: str, values: Array, first_row: int) -> None:
-        spec, offset = self._specs[name], self._offsets[name]
+        spec = self._specs[name]
+        offset = self._offsets[name] + spec.dtype.nbytes(first_row * values[0].size)
         if spec.layout is None:
-            spec.view(self._memory, offset, self._bounds)[first_row : first_row + len(values)] = _converted(
-                values, spec.dtype
-            )
+            self._arena.write(offset, formats.converted(values, spec.dtype))
             return
         transposed = values.strides[1] != values.itemsize
         routine = loading_routine(formats.dtype_of(values), transposed, spec)
         if routine not in self._packers:
             self._packers[routine] = Job([(self._load(routine), range(5))], np.zeros(5, np.int64), self._team.threads)
         job, (rows, columns) = self._packers[routine], values.shape
-        target = self._memory.ctypes.data + offset + spec.dtype.nbytes(first_row * columns)
+        target = self._arena.address + offset
         job.values[:] = values.ctypes.data, target, rows, columns, values.strides[transposed] // values.itemsize
         self._team.run(job, 0, 1)
 

@@ -1,63 +1,14 @@
 """What stands between a kernel of the schedule and the code that is traced for it."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.llvm import ADDRESS, I64, Index, Module, Pointer, Value, entry_point, when
 from castiron.backends.cpu.vector_math import element_type, narrow, widen
-from castiron.ir.buffers import BufferSpec, Panels
-from castiron.ir.dims import Dim, Extent, Shape, fixed, substitute, symbols
-from castiron.ir.dtypes import DType
-from castiron.ir.graph import Node
-from castiron.ir.schedule import Kernel
-
-
-class Form(NamedTuple):
-    """All that code depends on in a buffer."""
-
-    shape: Shape
-    dtype: DType
-    layout: Panels | None
-
-    @property
-    def width(self) -> int:
-        return fixed(self.shape[-1])
-
-
-def _dims(forms: Iterable[Form]) -> list[Dim]:
-    return list(dict.fromkeys(dim for form in forms for extent in form.shape for dim in symbols(extent)))
-
-
-@functools.cache
-def _anonymous(forms: tuple[Form, ...]) -> tuple[tuple[Form, ...], list[Dim]]:
-    names = {dim: Dim(f"d{index}") for index, dim in enumerate(_dims(forms))}
-    return tuple(form._replace(shape=tuple(substitute(each, names) for each in form.shape)) for form in forms), [*names]
-
-
-class Signature(NamedTuple):
-    """A kernel with its buffers and sizes renamed by position, so that every layer shares one compiled copy."""
-
-    kernel: Kernel
-    forms: tuple[tuple[str, Form], ...]
-
-    @staticmethod
-    def of(kernel: Kernel, specs: dict[str, BufferSpec]) -> tuple["Signature", list[str | Dim | int]]:
-        """Also gives the routine's arguments: the operands, the run-time sizes, and the site if there is one."""
-        local = {name: f"b{index}" for index, name in enumerate((*kernel.operands, *kernel.absorbed))}
-
-        def rename(names: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple([local[name] for name in names])
-
-        nodes = tuple(Node(node.op, rename(node.inputs), rename(node.outputs)) for node in kernel.nodes)
-        forms, dims = _anonymous(
-            tuple(Form(each.shape, each.dtype, each.layout) for each in map(specs.__getitem__, local))
-        )
-        renamed = Kernel(nodes, rename(kernel.reads), rename(kernel.writes), rename(kernel.scratch))
-        sites = [node.op.site for node in nodes if node.op.site is not None]
-        return Signature(renamed, tuple(zip(local.values(), forms, strict=True))), [*kernel.operands, *dims, *sites]
+from castiron.backends.signature import Signature, dims_of
+from castiron.ir.dims import Extent, substitute
 
 
 class Frame:
@@ -71,7 +22,7 @@ class Frame:
         self.isa, self.kernel, self.forms, self._task = isa, signature.kernel, dict(signature.forms), task.cast(I64)
         arguments = (values.cast(I64) + slots.cast(I64)[index] for index in itertools.count())
         self._addresses = {name: next(arguments).cast(ADDRESS).load() for name in self.kernel.operands}
-        self._sizes = {dim: next(arguments).load() for dim in _dims(self.forms.values())}
+        self._sizes = {dim: next(arguments).load() for dim in dims_of(self.forms.values())}
         self.site = next(arguments).load() if any(node.op.site is not None for node in self.kernel.nodes) else I64(0)
 
     def __getitem__(self, name: str) -> Pointer:

@@ -10,13 +10,13 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from castiron.backends.cpu import object_cache
+from castiron.backends import kernel_cache
 from castiron.backends.cpu.isa import Isa, Target
 from castiron.backends.cpu.llvm import Module
 
 Tracer = Callable[[Module, str, Isa], None]  # Defines a function of the given name.
 
-_GENERATOR_SOURCES = ("ir", "formats", "primitives", "backends/cpu")
+_GENERATOR_SOURCES = ("ir", "formats", "primitives", "backends")
 
 
 @functools.cache
@@ -70,12 +70,12 @@ class Library:
         isa, cpu, features = self.target
         key = hashlib.sha256(f"{_generator_digest()} {isa.name} {cpu} {features} {identity}".encode()).hexdigest()[:32]
         name = f"castiron_{key}"
-        code = object_cache.read(key)
+        code = kernel_cache.read(key)
         if code is None:
             module = Module()
             trace(module, name, isa)
             code = compile_object(module, self.target)
-            object_cache.write(key, code)
+            kernel_cache.write(key, code)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         address: int = self._engine.get_function_address(name)

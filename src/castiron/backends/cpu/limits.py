@@ -7,10 +7,11 @@ import numpy as np
 
 from castiron.backends import Limits
 from castiron.backends.cpu.dots import BlockDot, PairDot, dot_for
-from castiron.backends.cpu.frame import Form, Frame, Phase, Routine, Signature
+from castiron.backends.cpu.frame import Frame, Phase, Routine
 from castiron.backends.cpu.jit import Library
 from castiron.backends.cpu.llvm import F32, I32, Value, Variable, fma, loop
 from castiron.backends.cpu.team import Job, Team
+from castiron.backends.signature import Form, Signature
 from castiron.ir.dims import Dim
 from castiron.ir.dtypes import Array, DType
 from castiron.ir.schedule import Kernel

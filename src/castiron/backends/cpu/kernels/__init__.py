@@ -1,7 +1,7 @@
 """The loops. Each skeleton takes whatever row-wise nodes were fused with its core."""
 
 from castiron import primitives
-from castiron.backends.cpu.kernels import dropout, gather, loss, matmul, pack, rows, sample, sums
+from castiron.backends.cpu.kernels import dropout, feedback, gather, loss, matmul, pack, rows, sample, sums
 from castiron.backends.cpu.kernels.attention import backward, packed, paged
 from castiron.backends.cpu.kernels.skeleton import Skeleton
 from castiron.ir.graph import Primitive
@@ -18,6 +18,8 @@ _BY_CORE: dict[type[Primitive], Skeleton] = {
     primitives.Gather: gather.GATHER,
     primitives.Matmul: matmul.SKELETON,
     primitives.Pack: pack.SKELETON,
+    primitives.Recall: feedback.RECALL,
+    primitives.Remember: feedback.REMEMBER,
     primitives.Sample: sample.SKELETON,
     primitives.SelfAttention: packed.SKELETON,
     primitives.SelfAttentionGradient: backward.SKELETON,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from castiron.backends.cpu.dots import CHUNK, Dot, dot_for
-from castiron.backends.cpu.frame import Form, Frame
+from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.pack import lines_of
 from castiron.backends.cpu.kernels.panels import Packer
@@ -12,6 +12,7 @@ from castiron.backends.cpu.kernels.row_program import Piece, RowProgram
 from castiron.backends.cpu.kernels.rows import row_tasks
 from castiron.backends.cpu.kernels.skeleton import Specs
 from castiron.backends.cpu.llvm import CACHE_LINE, I8, Pointer, Value, ceil_div, first_lanes, loop, minimum, select
+from castiron.backends.signature import Form
 from castiron.ir.buffers import Panels
 from castiron.ir.dims import Extent, fixed, round_up
 from castiron.ir.dtypes import U8

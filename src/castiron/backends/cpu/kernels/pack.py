@@ -1,10 +1,11 @@
 """Packs a product's right operand: within a step, or once at load, from a checkpoint."""
 
 from castiron.backends.cpu.dots import dot_for
-from castiron.backends.cpu.frame import Form, Frame, Routine, Signature
+from castiron.backends.cpu.frame import Frame, Routine
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.panels import Lines, Packer, column_lines, row_lines
 from castiron.backends.cpu.kernels.skeleton import Skeleton
+from castiron.backends.signature import Form, Signature
 from castiron.ir.buffers import BufferSpec, Panels
 from castiron.ir.dims import Dim
 from castiron.ir.dtypes import DType

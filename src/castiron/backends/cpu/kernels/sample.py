@@ -157,6 +157,7 @@ def sample(frame: Frame) -> None:
             (point,) = evaluate(Sample.draw, frame[positions][token_row], *key)
             chosen.value = row.walk(floor.value, point * row.mass(floor.value))
 
+        chosen.value = minimum(chosen.value, vocab - 1)  # Logits that are not finite can lead into the padding.
         frame[tokens][index] = chosen.value.to(I32)
         frame[logprobs][index] = frame.row(logits, index)[chosen.value] - log_sum_exp(frame, logits, index)
 

@@ -48,7 +48,7 @@ class _Step:
 
     def __init__(self, frame: Frame) -> None:
         (node,) = frame.kernel.nodes
-        self.queries, self.keys, self.values, positions, seats, self.page_table = node.inputs
+        self.queries, self.keys, self.values, positions, seats, self.page_table, _ = node.inputs
         self.frame, self.output, self.positions, self.seats = frame, node.outputs[0], frame[positions], frame[seats]
         cache = frame.forms[self.keys]
         heads = frame.forms[self.queries].width // cache.width

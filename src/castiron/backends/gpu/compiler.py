@@ -1,0 +1,97 @@
+"""Turns Triton source into machine code, by way of the cache. With a full cache, Triton is never imported."""
+
+import functools
+import hashlib
+import json
+import linecache
+import tempfile
+import threading
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from castiron.backends import kernel_cache
+from castiron.backends.gpu.frame import Code, trace_code
+from castiron.backends.gpu.source import ENTRY
+from castiron.backends.gpu.target import Target
+from castiron.errors import CastironError
+from castiron.machine import default_threads
+
+_COMPILING = threading.Lock()  # Triton's settings are the whole process's.
+
+
+class Routine(NamedTuple):
+    source: str
+    types: tuple[str, ...]  # Of its arguments.
+    warps: int
+    stages: int
+
+    @staticmethod
+    def of(code: Code, target: Target) -> tuple["Routine", list[Hashable]]:
+        """Also gives what each argument stands for."""
+        body = trace_code(code, target)
+        types = tuple(kind for _, kind in body.arguments.values())
+        return Routine(body.source(), types, code.warps, code.stages), list(body.arguments)
+
+    def function(self) -> Any:
+        import triton
+
+        name = f"<castiron {hashlib.sha256(self.source.encode()).hexdigest()[:16]}>"
+        linecache.cache[name] = len(self.source), None, self.source.splitlines(keepends=True), name  # Triton reads it.
+        scope = {"tl": triton.language, "__name__": "castiron"}
+        exec(compile(self.source, name, "exec"), scope)
+        return triton.jit(scope[ENTRY])
+
+
+class Binary(NamedTuple):
+    shared_bytes: int
+    workspace_bytes: int  # For each program's tensor descriptors.
+    code: bytes
+
+
+@functools.cache
+def _triton_version() -> str:
+    return version("triton")
+
+
+def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
+    context = f"{_triton_version()} {target.architecture} {target.shared_bytes} {_OPTIONS}"
+    keys = {each: hashlib.sha256(f"{context} {each}".encode()).hexdigest()[:32] for each in routines}
+    entries = {each: entry for each, key in keys.items() if (entry := kernel_cache.read(key))}
+    if missing := sorted(keys.keys() - entries.keys(), key=lambda each: -len(each.source)):
+        import triton
+
+        with _COMPILING, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = folder  # One cache is enough, and ours checks its entries.
+            with ThreadPoolExecutor(default_threads()) as pool:
+                for each, binary in zip(missing, pool.map(functools.partial(_compile, target), missing), strict=True):
+                    entries[each] = json.dumps(binary[:2]).encode() + b"\n" + binary.code
+                    kernel_cache.write(keys[each], entries[each])
+    parts = (entries[each].split(b"\n", 1) for each in routines)
+    return [Binary._make([*json.loads(sizes), code]) for sizes, code in parts]
+
+
+# Were the compiler to fuse multiplications into additions, a value's bits would depend on the kernel that it is in.
+_OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
+
+
+def compile_routine(target: Target, routine: Routine) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    signature = {f"a{index}": kind for index, kind in enumerate(routine.types)}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(routine.types) if kind == "i64"}
+    gpu = GPUTarget("cuda", target.architecture, 32) if target.is_nvidia else GPUTarget("hip", target.architecture, 64)
+    options = {"num_warps": routine.warps, "num_stages": routine.stages, **_OPTIONS}
+    return triton.compile(triton.compiler.ASTSource(routine.function(), signature, attrs=aligned), gpu, options)
+
+
+def _compile(target: Target, routine: Routine) -> Binary:
+    """With as deep a pipeline as the GPU has room for."""
+    for stages in range(routine.stages, 0, -1):
+        compiled = compile_routine(target, routine._replace(stages=stages))
+        if compiled.metadata.shared <= target.shared_bytes:
+            workspace = getattr(compiled.metadata, "global_scratch_size", 0) or 0
+            return Binary(compiled.metadata.shared, workspace, compiled.kernel)
+    raise CastironError("This model's heads or rows are too large for this GPU's shared memory. Use the device cpu.")

@@ -1,0 +1,165 @@
+"""A kernel's buffers while its code is traced, and the launches that it is made of."""
+
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from castiron.backends.gpu.maths import ELEMENTS, await_earlier, convert, evaluate, interleave, let_next_start, narrow
+from castiron.backends.gpu.source import Body, Index, Value, argument, both, loop, tl, tracing, when
+from castiron.backends.gpu.target import Target
+from castiron.backends.gpu.tile import Tile
+from castiron.backends.signature import Form, Signature
+from castiron.formats import BLOCK_FORMATS
+from castiron.formats.base import Field
+from castiron.ir.buffers import Panels, Role
+from castiron.ir.dims import Extent, Shape, Sizes, fixed, round_up, substitute, symbols
+from castiron.ir.dtypes import F32, DType
+
+# Arguments other than buffers, sizes and a launch's own numbers.
+SITE, HASTY, TABLE = "site", "hasty", "table"
+
+Tasks = Callable[..., Iterator[Value]]  # Loops over a program's share of a phase's tasks. Takes the hints of `loop`.
+Phase = tuple[Any, ...]  # A function of `Tasks` that traces code, and its further arguments.
+
+
+class Code(NamedTuple):
+    """One Triton kernel. Its phases are independent of each other, and share its programs."""
+
+    phases: tuple[Phase, ...]
+    warps: int = 4
+    stages: int = 1  # Of the pipeline that loads ahead of a loop's products.
+    resident: int = 0  # If set, only so many programs run on each processor, and each loops over tasks.
+    early: bool = False  # The phases call `await_earlier` themselves, after their first loads.
+
+
+class Launch(NamedTuple):
+    code: Code
+    tasks: tuple[int, ...]  # Of each phase.
+    numbers: tuple[int, ...] = ()  # Each is `number(its index)` within the code.
+    table: tuple[tuple[str | int, ...], ...] = ()  # 64-bit words at `argument(TABLE)`. A name is its address.
+
+    @staticmethod
+    def of(*phase: Hashable, tasks: int, numbers: tuple[int, ...] = (), **options: Any) -> "Launch":
+        return Launch(Code((phase,), **options), (tasks,), numbers)
+
+    def programs(self, target: Target) -> int:
+        return min(sum(self.tasks), self.code.resident * target.processors or sum(self.tasks))
+
+
+def number(index: int) -> Value:
+    return argument(("number", index))
+
+
+def trace_code(code: Code, target: Target) -> Body:
+    with tracing() as body:
+        if target.overlaps_launches:
+            with when(argument(HASTY) > 0):
+                let_next_start()
+        if not code.early:
+            await_earlier(target)
+        before: Index = 0
+        for index, (function, *options) in enumerate(code.phases):
+            count = argument(("tasks", index))
+            function(_tasks(code, before, count), *options)
+            before += count
+    return body
+
+
+def _tasks(code: Code, before: Index, count: Value) -> Tasks:
+    def tasks(**hints: int) -> Iterator[Value]:
+        program, programs = tl.program_id(0), tl.num_programs(0)
+        if code.resident:  # The turns go on from where the last phase left off.
+            yield from loop((program + programs - before % programs) % programs, count, programs, **hints)
+        elif len(code.phases) == 1:
+            yield program
+        else:
+            with when((program >= before) & (program < before + count)):
+                yield program - before
+
+    return tasks
+
+
+def pitch(form: Form) -> int:
+    """The values from one row to the next. A float's padding holds zeros."""
+    return round_up(form.width, form.layout.run) if form.layout else form.width
+
+
+def field_address(start: Value, field: Field, blocks: Index, block: Value) -> Value:
+    """In a row of `blocks` blocks that starts at the byte `start`."""
+    element = tl.float16 if field.is_half else tl.uint32
+    return (start + field.offset * blocks).to(tl.pointer_type(element)) + block
+
+
+class Frame:
+    """`steady` names the buffers that no kernel writes. Scratch is reserved before any code is traced."""
+
+    def __init__(self, target: Target, signature: Signature, bounds: Sizes, steady: Collection[str] = ()) -> None:
+        self.target, self.kernel, self.forms = target, signature.kernel, dict(signature.forms)
+        self.bounds, self.steady, self.scratch = bounds, steady, dict[str, Role]()
+
+    def reserve(self, name: str, shape: Shape, dtype: DType = F32, layout: Panels | None = None) -> str:
+        self.forms[name], self.scratch[name] = Form(shape, dtype, layout), Role.SCRATCH
+        return name
+
+    def bound(self, extent: Extent) -> int:
+        return fixed(substitute(extent, self.bounds))
+
+    def size(self, extent: Extent) -> Index:
+        size: Index = substitute(extent, {dim: argument(dim) for dim in symbols(extent)})
+        return size
+
+    def length(self, name: str, axis: int = 0) -> Index:
+        return self.size(self.forms[name].shape[axis])
+
+    def __getitem__(self, name: str) -> Value:
+        return argument(name, ELEMENTS.get(self.forms[name].dtype, tl.int8))
+
+    def row(self, name: str, index: Value) -> Value:
+        """The start of a row of a matrix. A vector is every row."""
+        form = self.forms[name]
+        if len(form.shape) == 1:
+            return self[name]
+        if form.dtype.block > 1:
+            return self[name] + index.to(tl.int64) * form.dtype.nbytes(pitch(form))
+        return self[name] + index.to(tl.int64) * (pitch(form) if form.layout else self.length(name, -1))
+
+    def fetch(self, name: str, tile: Tile, dtype: DType = F32, **hints: Any) -> Callable[[], Value]:
+        """Issue the loads of a tile, with zeros beyond the matrix. Calling the result converts it to `dtype`."""
+        form = self.forms[name]
+        if form.dtype in BLOCK_FORMATS:
+            return self._fetch_blocks(name, tile, dtype, **hints)
+        inside = tile.inside(pitch(form)) if len(form.shape) > 1 else tile.columns.inside(form.width)
+        stored = masked_load(self.row(name, tile.rows.indices) + tile.columns.indices, inside, **hints)
+        return lambda: convert(self.target, stored, form.dtype, dtype)
+
+    def _fetch_blocks(self, name: str, tile: Tile, dtype: DType, **hints: Any) -> Callable[[], Value]:
+        form, (rows, columns) = self.forms[name], tile
+        format, size = BLOCK_FORMATS[form.dtype], form.dtype.block
+        assert columns.first is not None
+        blocks = (columns.first // size + tl.arange(0, columns.size // size))[None, :]
+        inside = both(rows.live, blocks < form.width // size if form.width < columns.reach else None)
+        start = self.row(name, rows.indices)
+        fields = [
+            masked_load(field_address(start, each, pitch(form) // size, blocks), inside, **hints)
+            for each in format.fields
+        ]
+
+        def decode() -> Value:
+            pairs = zip(fields, format.fields, strict=True)
+            values = evaluate(format.decoder, *(item.to(tl.float32) if kind.is_half else item for item, kind in pairs))
+            return narrow(self.target, tl.reshape(interleave(values), tile.shape), dtype)
+
+        return decode
+
+    def load(self, name: str, tile: Tile, dtype: DType = F32, **hints: Any) -> Value:
+        return self.fetch(name, tile, dtype, **hints)()
+
+    def store(self, name: str, tile: Tile, floats: Value) -> None:
+        form = self.forms[name]
+        if pitch(form) > form.width:
+            floats = tl.where(tile.columns.indices < form.width, floats, 0.0)
+        addresses = tl.broadcast_to(self.row(name, tile.rows.indices) + tile.columns.indices, tile.shape)
+        tl.store(addresses, narrow(self.target, floats, form.dtype), mask=tile.inside(pitch(form)))
+
+
+def masked_load(addresses: Value, mask: Value | None, **hints: Any) -> Value:
+    return tl.load(addresses, mask=mask, other=None if mask is None else 0, **hints)

@@ -1,0 +1,38 @@
+"""Runs the GPU's kernels on the host, a program at a time, for tests and debugging."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from timeit import timeit
+from typing import Any
+
+import numpy as np
+
+from castiron.backends import Capacity
+from castiron.backends.gpu.compiler import Routine
+from castiron.backends.gpu.device import Call
+from castiron.backends.gpu.target import INTERPRETER
+from castiron.backends.host import HostArena, HostBackend
+
+
+class Interpreter:
+    name, target = "Triton's interpreter", INTERPRETER
+
+    def capacity(self) -> Capacity:
+        return HostBackend().capacity()
+
+    def allocate(self, size: int) -> HostArena:
+        return HostArena(size, range(0))
+
+    def load(self, routines: Sequence[Routine]) -> list[Any]:
+        return [each.function() for each in routines]
+
+    def launch(self, calls: Iterable[Call]) -> None:
+        with np.errstate(all="ignore"):
+            for function, programs, arguments in calls:
+                function[(programs,)](*arguments)
+
+    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+        return partial(self.launch, calls)
+
+    def time(self, groups: Sequence[Sequence[Call]]) -> list[float]:
+        return [timeit(self.record(calls), number=1) for calls in groups]

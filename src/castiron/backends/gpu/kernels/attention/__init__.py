@@ -1,0 +1,1 @@
+"""Attention over the paged cache, and within packed samples in both directions."""

@@ -1,0 +1,121 @@
+"""The gradient of attention within packed samples.
+
+One launch finds the queries' gradients and another the keys' and values'. Each computes the probabilities again,
+which costs two more products than adding to the queries' atomically would, and gives the same bits every time.
+"""
+
+from collections.abc import Iterator
+
+from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, number
+from castiron.backends.gpu.kernels.attention.heads import Blocking, Blockings
+from castiron.backends.gpu.kernels.attention.samples import Block, SampleKernel
+from castiron.backends.gpu.maths import LOG2_E
+from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, tl
+from castiron.ir.dims import Sizes
+from castiron.primitives import SelfAttentionGradient
+
+QUERIES: Blockings = {
+    128: Blocking(64, 64, 4, 3),
+    256: Blocking(128, 64, 8, 3),
+    512: Blocking(64, 32, 8, 2),
+    2048: Blocking(32, 32, 8, 1),
+}
+KEYS: Blockings = {
+    128: Blocking(64, 64, 4, 3),
+    256: Blocking(128, 32, 8, 3),
+    512: Blocking(32, 32, 8, 2),
+    2048: Blocking(32, 16, 8, 1),
+}
+
+
+class BackwardKernel(SampleKernel):
+    def __init__(self, frame: Frame) -> None:
+        (node,) = frame.kernel.nodes
+        assert isinstance(node.op, SelfAttentionGradient)
+        self._incoming, self._result, self._log_sums, *inputs = node.inputs
+        super().__init__(frame, node.op.forward, inputs)
+        # For each head and query: its log sum in powers of two, and the mean of its probabilities' gradients.
+        shape = (self.heads.count, frame.forms[self.q].shape[0])
+        self._notes = frame.reserve("logs", shape), frame.reserve("means", shape)
+
+    def launches(self, sizes: Sizes) -> Iterator[Launch]:
+        heads = self.heads
+        return self.turns(
+            sizes, (self._queries, heads.blocking(QUERIES), 1), (self._keys, heads.blocking(KEYS), heads.group)
+        )
+
+    def _slopes(
+        self, scores: Value, pulls: Value, logs: Value, means: Value, visible: Value | None, kept: Value | None
+    ) -> tuple[Value, Value]:
+        """The kept probabilities, and the scores' gradients. Both still lack dropout's scale."""
+        probabilities = tl.exp2(tl.fma(scores, self.heads.sharpness, -logs))
+        if visible is not None:
+            probabilities = tl.where(visible, probabilities, 0.0)
+        if kept is None:
+            return probabilities, probabilities * (pulls - means)
+        left = tl.where(kept, probabilities, 0.0)
+        return left, tl.fma(left, pulls, probabilities * -means)
+
+    def _store(self, index: int, block: Block, size: int, head: Value, sums: Value, scale: float) -> None:
+        if (name := self.node.outputs[index]) in self.frame.kernel.writes:
+            tile = self.heads.tile(block.rows(block.position, size), head)
+            self.frame.store(name, tile, sums * (scale * self.keep_scale))
+
+    def _queries(self, tasks: Tasks, blocking: Blocking) -> None:
+        frame, heads, (size, step, *_) = self.frame, self.heads, blocking
+        for task in tasks():
+            head, window = number(0) + task % number(1), (tl.num_programs(0) - 1 - task) // number(1)
+            for block in self.blocks(window, size):
+                rows = block.rows(block.position, size)
+                queries, incoming = (heads.load(name, rows, head) for name in (self.q, self._incoming))
+                logs = masked_load(frame.row(self._log_sums, rows.indices) + head, rows.live) * LOG2_E
+                along = frame.load(self._incoming, heads.tile(rows, head)) * frame.load(
+                    self._result, heads.tile(rows, head)
+                )
+                means = tl.sum(along, 1)[:, None] * (1 / (self.keep_scale or 1))
+                for name, values in zip(self._notes, (logs, means), strict=True):
+                    tl.store(frame.row(name, head) + rows.indices, values, rows.live)
+                sums = Variable(tl.zeros([size, heads.padded], tl.float32))
+                for first, others, visible in self.earlier_keys(block, size, step):
+                    keys, values = (heads.load(name, others, head // heads.group) for name in (self.k, self.v))
+                    scores, pulls = heads.dot(queries, tl.trans(keys)), heads.dot(incoming, tl.trans(values))
+                    _, slopes = self._slopes(scores, pulls, logs, means, visible, self.kept(head, rows, first, step))
+                    sums.value = heads.mix(slopes, keys, sums.value)
+                self._store(0, block, size, head, sums.value, heads.scale)
+
+    def _keys(self, tasks: Tasks, blocking: Blocking) -> None:
+        """Its tiles are [keys, queries]. Queries that do not exist load as zeros, and so add nothing."""
+        frame, heads, (size, step, *_) = self.frame, self.heads, blocking
+        for task in tasks():
+            kv_heads = number(1) // heads.group
+            kv_head = number(0) // heads.group + task % kv_heads
+            for block in self.blocks(task // kv_heads, size):
+                keys, values = (
+                    heads.load(name, block.rows(block.position, size), kv_head) for name in (self.k, self.v)
+                )
+                of_keys, of_values = (Variable(tl.zeros([size, heads.padded], tl.float32)) for _ in range(2))
+                for head in loop(kv_head * heads.group, (kv_head + 1) * heads.group):
+                    for first, visible in self._later_queries(block, size, step):
+                        rows, positions = block.rows(first, step), first + tl.arange(0, step)
+                        queries, incoming = (heads.load(name, rows, head) for name in (self.q, self._incoming))
+                        logs, means = (
+                            masked_load(frame.row(name, head) + block.origin + positions, positions < block.length)[
+                                None, :
+                            ]
+                            for name in self._notes
+                        )
+                        scores, pulls = heads.dot(keys, tl.trans(queries)), heads.dot(values, tl.trans(incoming))
+                        kept = self.kept(head, rows, block.position, size, transposed=True)
+                        probabilities, slopes = self._slopes(scores, pulls, logs, means, visible, kept)
+                        of_values.value = heads.mix(probabilities, incoming, of_values.value)
+                        of_keys.value = heads.mix(slopes, queries, of_keys.value)
+                self._store(1, block, size, kv_head, of_keys.value, heads.scale)
+                self._store(2, block, size, kv_head, of_values.value, 1.0)
+
+    def _later_queries(self, block: Block, size: int, step: int) -> Iterator[tuple[Value, Value | None]]:
+        clear, end = ceil_div(block.position + size, step), ceil_div(block.length, step)
+        for index in loop(block.position // step, tl.minimum(clear, end), num_stages=1):
+            queries = (index * step + tl.arange(0, step))[None, :]
+            yield index * step, (block.position + tl.arange(0, size))[:, None] <= queries
+        for index in loop(clear, end):
+            yield index * step, None

@@ -1,0 +1,1 @@
+"""Matrix products, with their prologues and epilogues."""

@@ -1,0 +1,138 @@
+"""Picks the launches of a kernel of products: a prologue, the products, and the sum of any partial results."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number, pitch
+from castiron.backends.gpu.kernels.matmul.parts import THIN, Part, take_apart
+from castiron.backends.gpu.kernels.matmul.tiles import TileLoop
+from castiron.backends.gpu.kernels.matmul.tilings import Choice, Problem, Tiling, choose, choose_for_vector
+from castiron.backends.gpu.kernels.matmul.vector import trace_vector
+from castiron.backends.gpu.kernels.rows import ColumnSums, RowPass, row_launches
+from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
+from castiron.backends.gpu.source import Term, Variable, ceil_div, loop, power_of_two, tl
+from castiron.backends.gpu.tile import Tile
+from castiron.ir.dims import Dim, Sizes, fixed
+from castiron.ir.dtypes import BF16, DType
+from castiron.ir.graph import Node
+from castiron.primitives import Pack
+
+_LONGEST_VECTOR = 32768
+
+
+class MatmulKernel(Skeleton):
+    """Its run-time size is rounded up to a power of two, its grade, and each grade has one choice of tiles."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self._prologue, self._parts = take_apart(frame)
+        self._products = [product for part in self._parts for product in part.products]
+        extents = [part.rows for part in self._parts] + [each.depth for each in self._products]
+        self._dims = {extent for extent in extents if isinstance(extent, Dim)}
+        grades = [16 << power for power in range(max(self._grade(frame.bounds) // 16, 1).bit_length())]
+
+        self._passes: dict[str, RowPass] = {}
+        self._staged = {grade: self._stage(grade) for grade in grades}
+        self._choices = {grade: choose(frame.target, self._problems(grade)) for grade in grades}
+        self._vector = self._choose_for_vector()
+        self._partials, self._finishes = dict[str, str](), dict[Part, RowPass]()
+        for index, part in enumerate(self._parts):
+            splits = {grade: choice.tilings[index].splits for grade, choice in self._choices.items()}
+            if rows := max(count * self._rounded(part.rows, grade) * (count > 1) for grade, count in splits.items()):
+                self._partials |= {name: frame.reserve(f"pieces_{name}", (rows, part.columns)) for name in part.sums}
+                shape = part.rows, part.columns
+                self._finishes[part] = RowPass(frame, part.epilogue, shape, partial(self._add_pieces, part), part.sums)
+        self._sums = {
+            part: ColumnSums(frame, part.epilogue, ceil_div(frame.bound(part.rows), THIN)) for part in self._parts
+        }
+
+    def _grade(self, sizes: Sizes) -> int:
+        return power_of_two(max([sizes[dim] for dim in self._dims], default=16))
+
+    def _rounded(self, extent: Dim | int, grade: int) -> int:
+        return extent if isinstance(extent, int) else min(grade, self.frame.bound(extent))
+
+    def _stage(self, grade: int) -> dict[str, str]:
+        """Operands that a launch of their own makes first, as the products would make them many times over."""
+        frame, staged = self.frame, dict[str, str]()
+
+        def stage(name: str, dtype: DType, nodes: list[Node]) -> None:
+            staged[name] = copy = f"staged_{name}_{dtype}"
+            if copy not in self._passes:
+                shape = frame.forms[name].shape
+                frame.reserve(copy, shape, dtype)
+                self._passes[copy] = RowPass(frame, [*nodes, Node(Pack(dtype, False), (name,), (copy,))], shape)
+
+        for part in self._parts:
+            many = self._rounded(part.rows, grade) > THIN
+            for left, right, *_, dtype in part.products:
+                if many and frame.forms[right.name].dtype.block > 1:
+                    stage(right.name, dtype := BF16, [])
+                if self._prologue and left.name in self._prologue[-1].outputs:
+                    stage(left.name, dtype, self._prologue)
+                elif many and part.columns > THIN and dtype == BF16 != frame.forms[left.name].dtype:
+                    stage(left.name, dtype, [])
+        return staged
+
+    def _problems(self, grade: int) -> list[Problem]:
+        staged = self._staged.get(grade, {})
+
+        def problem(part: Part) -> Problem:
+            depth = sum(self._rounded(products[0].depth, grade) for products in part.loops)
+            lefts, rights = (max(len({each[side] for each in loop}) for loop in part.loops) for side in (0, 1))
+            direct = [each for each in part.products if each.right.name not in staged]
+            blocks = any(self.frame.forms[each.right.name].dtype.block > 1 for each in direct)
+            wide = any(each.dtype != BF16 for each in direct)
+            return Problem(
+                self._rounded(part.rows, grade), part.columns, depth, lefts, rights, len(part.sums), wide, blocks
+            )
+
+        return list(map(problem, self._parts))
+
+    def _choose_for_vector(self) -> Choice | None:
+        plain = not any(each.left.transposed or each.right.transposed for each in self._products)
+        summing = any(node.op.updates == (0,) for part in self._parts for node in part.epilogue)
+        if not plain or summing or max(fixed(each.depth) for each in self._products) > _LONGEST_VECTOR:
+            return None
+        rights = [[self.frame.forms[each.right.name] for each in part.products] for part in self._parts]
+        row_bytes = [sum(form.dtype.nbytes(power_of_two(form.width)) for form in forms) for forms in rights]
+        return choose_for_vector(self.frame.target, self._problems(1), row_bytes)
+
+    def _covered(self, part: Part) -> int:
+        """Padding needs its zeros too."""
+        return pitch(self.frame.forms[part.products[0].result])
+
+    def launches(self, sizes: Sizes) -> Iterator[Launch]:
+        rows = [size_of(part.rows, sizes) for part in self._parts]
+        if self._vector and set(rows) == {1}:
+            widths = [tiling.columns for tiling in self._vector.tilings]
+            phases = tuple(
+                (trace_vector, self.frame, tuple(self._prologue), *each)
+                for each in zip(self._parts, widths, strict=True)
+            )
+            tasks = tuple(ceil_div(self._covered(part), width) for part, width in zip(self._parts, widths, strict=True))
+            yield Launch(Code(phases, self._vector.warps, early=True), tasks)
+        elif any(rows):
+            grade = max(self._grade(sizes), 16)
+            choice, staged = self._choices[grade], self._staged[grade]
+            yield from row_launches([self._passes[copy] for copy in staged.values()], sizes)
+            chosen = list(zip(self._parts, choice.tilings, rows, strict=True))
+            phases = tuple((self._trace, part, tiling, tuple(staged.items())) for part, tiling, _ in chosen)
+            tasks = tuple(tiling.splits * tiling.tiles(count, self._covered(part)) for part, tiling, count in chosen)
+            yield Launch(Code(phases, choice.warps, choice.stages, choice.resident), tasks)
+            if (splits := choice.tilings[0].splits) > 1:
+                yield from row_launches(list(self._finishes.values()), sizes, numbers=(splits,))
+            else:
+                for part, tiling, count in chosen:
+                    yield from self._sums[part].launches(ceil_div(count, tiling.rows))
+
+    def _trace(self, tasks: Tasks, part: Part, tiling: Tiling, staged: tuple[tuple[str, str], ...]) -> None:
+        TileLoop(self.frame, part, tiling, dict(staged)).trace(tasks, self._sums[part], self._partials)
+
+    def _add_pieces(self, part: Part, tile: Tile) -> dict[str, Term]:
+        sums = {name: Variable(tl.zeros(tile.shape, tl.float32)) for name in part.sums}
+        for piece in loop(0, number(0), loop_unroll_factor=4):
+            rows = tile.rows._replace(indices=tile.rows.indices + piece * self.frame.size(part.rows))
+            for name, total in sums.items():
+                total.value += self.frame.load(self._partials[name], tile._replace(rows=rows))
+        return part.results({name: total.value for name, total in sums.items()})

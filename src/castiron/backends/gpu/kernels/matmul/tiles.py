@@ -1,0 +1,142 @@
+"""The loops of a part's products, on the tensor cores."""
+
+from collections.abc import Iterator, Mapping
+
+from castiron.backends.gpu.frame import Frame, Tasks, pitch
+from castiron.backends.gpu.kernels.matmul.parts import THIN, Operand, Part, Product
+from castiron.backends.gpu.kernels.matmul.tilings import Tiling
+from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
+from castiron.backends.gpu.kernels.rows import ColumnSums
+from castiron.backends.gpu.maths import dot
+from castiron.backends.gpu.source import Index, Value, Variable, ceil_div, loop, power_of_two, split, tl
+from castiron.backends.gpu.tile import Columns, Rows, Tile, holds_heads
+from castiron.ir.dims import fixed
+from castiron.ir.dtypes import BF16, DType
+
+_BAND = 16  # Tiles down. Programs that run together cover a patch of the result, and so share their operands.
+SLICE = 64  # Columns that the epilogue takes at once, so that its own operands fit in the registers.
+FLATTEN, DESCRIPTORS = True, True
+
+
+class _Factor:
+    """Gives an operand's blocks as [rows or columns of the result, depth]."""
+
+    def __init__(self, frame: Frame, operand: Operand, dtype: DType, size: int, depth: int, copied: bool) -> None:
+        self._frame, self._operand, self._dtype, self._size, self._depth = frame, operand, dtype, size, depth
+        self._form, self._descriptor = frame.forms[operand.name], None
+        if copied and self._form.dtype == dtype == BF16 and pitch(self._form) % 8 == 0:
+            shape, block = [frame.length(operand.name), self._form.width], [size, depth]
+            if isinstance(shape[0], Value):
+                shape[0] = tl.maximum(shape[0], 1)
+            block = block[::-1] if operand.transposed else block
+            self._descriptor = tl.make_tensor_descriptor(frame[operand.name], shape, [pitch(self._form), 1], block)
+
+    def block(self, first: Index, start: Index, head_dim: int) -> Value:
+        frame, (name, transposed), form = self._frame, self._operand, self._form
+        if self._descriptor is not None:
+            found = self._descriptor.load([start, first] if transposed else [first, start])
+        elif transposed:
+            columns = Columns.span(first, self._size, form.width, head_dim)
+            found = frame.load(name, Tile(Rows.span(start, self._depth, frame.length(name)), columns), self._dtype)
+        else:
+            if holds_heads(self._size, head_dim):
+                rows = Rows.span(first, self._size, frame.length(name))
+            else:
+                rows = Columns.span(first, self._size, fixed(form.shape[0]), head_dim).as_rows(fixed(form.shape[0]))
+            found = frame.load(name, Tile(rows, Columns.span(start, self._depth, form.width)), self._dtype)
+        return tl.trans(found) if transposed else found
+
+
+class TileLoop:
+    """`staged` names the copies that stand in for some operands."""
+
+    def __init__(self, frame: Frame, part: Part, tiling: Tiling, staged: Mapping[str, str]) -> None:
+        self._frame, self._part, self._tiling, self._staged = frame, part, tiling, staged
+        self._head, self._rows = turned_head(part.epilogue), frame.size(part.rows)
+        self._across = ceil_div(pitch(frame.forms[part.products[0].result]), tiling.columns)
+        self._factors = {each: self._factors_of(each) for each in part.products}
+
+    def _step(self, product: Product) -> int:
+        """A shallow product is one step."""
+        least = 32 if self._frame.forms[product.right.name].dtype.block > 1 else 16
+        known = isinstance(product.depth, int)
+        return min(max(power_of_two(fixed(product.depth)), least), self._tiling.depth) if known else self._tiling.depth
+
+    def _is_loop(self, product: Product) -> bool:
+        return not isinstance(product.depth, int) or product.depth > self._tiling.depth or self._tiling.splits > 1
+
+    def _factors_of(self, product: Product) -> tuple[_Factor, _Factor]:
+        frame, tiling, step = self._frame, self._tiling, self._step(product)
+        wide = min(tiling.rows, tiling.columns) >= THIN and max(tiling.rows, tiling.columns) > THIN
+        copied = DESCRIPTORS and frame.target.has_copy_engine and wide and self._is_loop(product)
+        left, right = (each._replace(name=self._staged.get(each.name, each.name)) for each in product[:2])
+        dtype = frame.forms[right.name].dtype if right != product.right else product.dtype
+        return (
+            _Factor(frame, left, dtype, tiling.rows, step, copied),
+            _Factor(frame, right, dtype, tiling.columns, step, copied and holds_heads(tiling.columns, self._head)),
+        )
+
+    def trace(self, tasks: Tasks, column_sums: ColumnSums, partials: Mapping[str, str]) -> None:
+        frame, part, tiling = self._frame, self._part, self._tiling
+        down, across = ceil_div(self._rows, tiling.rows), self._across
+        # With one loop, the next tile's first loads can start before this one's epilogue.
+        flat = FLATTEN and sum(self._is_loop(products[0]) for products in part.loops) == 1 and tiling.splits == 1
+        for task in tasks(flatten=flat):
+            piece, index = (task // (down * across), task % (down * across)) if tiling.splits > 1 else (0, task)
+            band, within = index // (_BAND * across) * _BAND, index % (_BAND * across)
+            height = tl.minimum(down - band, _BAND)
+            row, first = band + within % height, within // height * tiling.columns
+            sums = self._multiply(row * tiling.rows, first, piece)
+            rows = Rows.span(row * tiling.rows, tiling.rows, self._rows)
+            for columns, values in self._slices(first, sums):
+                if tiling.splits > 1:
+                    below = rows._replace(indices=rows.indices + piece * self._rows)
+                    for name, value in values.items():
+                        frame.store(partials[name], Tile(below, columns), value)
+                    continue
+                program = RowProgram(frame, part.epilogue, Tile(rows, columns))
+                program.give(part.results(values))
+                program.load_inputs(only_steady=False)
+                program.store()
+                for node in column_sums.nodes:
+                    column_sums.put(node, row, columns, program.terms(node))
+
+    def _multiply(self, top: Value, first: Value, piece: Index) -> dict[str, Value]:
+        frame, tiling = self._frame, self._tiling
+        sums = {name: Variable(tl.zeros([tiling.rows, tiling.columns], tl.float32)) for name in self._part.sums}
+        for products in sorted(self._part.loops, key=lambda products: not self._is_loop(products[0])):
+            for start in self._steps(products[0], piece):
+                blocks: dict[Operand, Value] = {}
+                for each in products:
+                    left, right = self._factors[each]
+                    if each.left not in blocks:
+                        blocks[each.left] = left.block(top, start, 0)
+                    if each.right not in blocks:
+                        blocks[each.right] = tl.trans(right.block(first, start, self._head))
+                    total = sums[each.sum]
+                    total.value = dot(frame.target, right._dtype, blocks[each.left], blocks[each.right], total.value)
+        return {name: each.value for name, each in sums.items()}
+
+    def _steps(self, product: Product, piece: Index) -> Iterator[Index]:
+        depth, step, splits = self._frame.size(product.depth), self._step(product), self._tiling.splits
+        if not self._is_loop(product):
+            yield 0
+        elif splits == 1:
+            yield from (each * step for each in loop(0, ceil_div(depth, step)))
+        else:
+            share = ceil_div(steps := ceil_div(depth, step), splits)
+            yield from (each * step for each in loop(piece * share, tl.minimum((piece + 1) * share, steps)))
+
+    def _slices(self, first: Value, sums: dict[str, Value]) -> Iterator[tuple[Columns, dict[str, Value]]]:
+        rows, size = self._tiling[:2]
+        pieces = [sums]
+        while size > max(SLICE, self._head) and holds_heads(size, self._head):
+            size //= 2
+            halves = [
+                {name: split(tl.permute(tl.reshape(each, [rows, 2, size]), [0, 2, 1])) for name, each in piece.items()}
+                for piece in pieces
+            ]
+            pieces = [{name: pair[side] for name, pair in piece.items()} for piece in halves for side in (0, 1)]
+        for index, piece in enumerate(pieces):
+            columns = Columns.span(first + index * size, size, self._part.columns, self._head)
+            yield columns._replace(reach=max(columns.reach, self._across * self._tiling.columns)), piece

@@ -1,0 +1,169 @@
+"""Runs row-wise nodes on a tile. Prologues, epilogues and plain row kernels are all this."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from castiron.backends.gpu.frame import Frame, masked_load
+from castiron.backends.gpu.kernels.dropout import kept_in_tile
+from castiron.backends.gpu.maths import evaluate, narrow, widen
+from castiron.backends.gpu.source import Term, Value, split, tl
+from castiron.backends.gpu.tile import Tile
+from castiron.ir.graph import Node
+from castiron.primitives import (
+    PAGE_TOKENS,
+    SCALAR,
+    AddRows,
+    CacheWrite,
+    Dropout,
+    Map,
+    Normalize,
+    NormalizeGradient,
+    Pack,
+    Rope,
+)  # fmt: skip
+
+
+def turned_head(nodes: Iterable[Node]) -> int:
+    """The size of the heads that these nodes turn, or 0."""
+    (size,) = {node.op.head_dim for node in nodes if isinstance(node.op, Rope)} or {0}
+    return size
+
+
+class RowProgram:
+    """The values of `nodes` in a tile, which must hold whole rows if any node normalises them."""
+
+    def __init__(self, frame: Frame, nodes: Sequence[Node], tile: Tile) -> None:
+        self._frame, self._nodes, self._tile = frame, nodes, tile
+        self._makers = {name: node for node in nodes for name in node.outputs}
+        self._exact: dict[str, Term] = {}  # Before they are rounded to their buffers' types.
+        self._known: dict[str, Term] = {}
+        self._slots: dict[tuple[str, ...], Value] = {}
+        self._turns: dict[str, list[Value]] = {}
+        self._normalized: dict[tuple[str, Normalize], tuple[Value, Value]] = {}
+
+    def give(self, values: Mapping[str, Term]) -> None:
+        """Values that are at hand already, such as a product's sums."""
+        self._exact.update(values)
+
+    def load_inputs(self, only_steady: bool) -> None:
+        """Ask for them now, so that they arrive while other work runs."""
+        frame = self._frame
+
+        def ready(name: str) -> bool:
+            return name in (frame.steady if only_steady else frame.kernel.reads)
+
+        for node in self._nodes:
+            if isinstance(node.op, CacheWrite) and all(map(ready, node.inputs[2:])):
+                self._slot(*node.inputs[2:])
+            if isinstance(node.op, Rope) and ready(node.inputs[1]):
+                self._cos_and_sin(node)
+            for name in filter(ready, node.inputs if isinstance(node.op, Map | Normalize | Pack) else ()):
+                self.value(name)
+
+    def value(self, name: str) -> Term:
+        if name not in self._known:
+            frame, form = self._frame, self._frame.forms[name]
+            if name in self._makers or name in self._exact:
+                value = self._unrounded(name)
+                if isinstance(value, Value):
+                    value = widen(frame.target, narrow(frame.target, value, form.dtype), form.dtype)
+            else:
+                value = tl.load(frame[name]) if form.shape == SCALAR else frame.load(name, self._tile)
+            self._known[name] = value
+        return self._known[name]
+
+    def whole(self, name: str) -> Value:
+        return tl.broadcast_to(self.value(name), self._tile.shape)
+
+    def store(self) -> None:
+        """Write this tile of everything that must be left in memory, except sums down the columns."""
+        frame = self._frame
+        for name in dict.fromkeys([*self._exact, *self._makers]):
+            node = self._makers.get(name)
+            if node and isinstance(node.op, CacheWrite):
+                self._write_cache(node)
+            elif (name in frame.kernel.writes or name in frame.scratch) and not (node and isinstance(node.op, AddRows)):
+                frame.store(name, self._tile, tl.broadcast_to(self._unrounded(name), self._tile.shape))
+
+    def terms(self, node: Node) -> Value:
+        """What an `AddRows` adds, with zeros in rows that do not exist."""
+        assert isinstance(node.op, AddRows)
+        (terms,) = evaluate(node.op.formula, *map(self.whole, node.inputs[1:]))
+        return terms if self._tile.rows.live is None else tl.where(self._tile.rows.live, terms, 0.0)
+
+    def _unrounded(self, name: str) -> Term:
+        if name not in self._exact:
+            node = self._makers[name]
+            self._exact.update(zip(node.outputs, self._compute(node), strict=True))
+        return self._exact[name]
+
+    def _compute(self, node: Node) -> Sequence[Term]:
+        op, x = node.op, node.inputs[0]
+        if isinstance(op, Map):
+            return evaluate(op.formula, *map(self.value, node.inputs))
+        if isinstance(op, Dropout):
+            return [tl.where(kept_in_tile(self._frame, node.inputs[1], self._tile), self.whole(x) * op.scale, 0.0)]
+        if isinstance(op, Rope):
+            return [self._rotate(op, self.whole(x), self._cos_and_sin(node))]
+        if isinstance(op, Normalize):
+            return self._normalize(op, x)[:1]
+        if isinstance(op, NormalizeGradient):
+            normalized, inverse_deviation = self._normalize(op.forward, x)
+            incoming = self.whole(node.inputs[1])
+            along = self._mean(incoming * normalized, x)
+            centered = incoming - self._mean(incoming, x) if op.forward.centered else incoming
+            return [(centered - normalized * along) * inverse_deviation]
+        assert isinstance(op, Pack)
+        return [self.value(x)]
+
+    def _mean(self, values: Value, like: str) -> Value:
+        width = self._frame.forms[like].width
+        inside = self._tile.columns.inside(width)
+        return tl.sum(values if inside is None else tl.where(inside, values, 0.0), 1)[:, None] * (1 / width)
+
+    def _normalize(self, op: Normalize, name: str) -> tuple[Value, Value]:
+        """Also gives the inverse deviation."""
+        if (name, op) not in self._normalized:
+            x = self.whole(name)
+            x = x - self._mean(x, name) if op.centered else x
+            inverse_deviation = tl.rsqrt(self._mean(x * x, name) + op.epsilon)
+            self._normalized[name, op] = x * inverse_deviation, inverse_deviation
+        return self._normalized[name, op]
+
+    def _run_of_pairs(self, op: Rope) -> int:
+        """How many first halves lie side by side in the tile."""
+        columns = self._tile.columns
+        return (columns.size if columns.first is None else op.head_dim) // 2
+
+    def _cos_and_sin(self, node: Node) -> list[Value]:
+        """Each is [rows, 1, run of pairs]."""
+        assert isinstance(node.op, Rope)
+        (rows, columns), turns, half = self._tile, node.inputs[1], node.op.head_dim // 2
+        if turns not in self._turns:
+            pairs = tl.arange(0, self._run_of_pairs(node.op))[None, :]
+            if columns.first is None:
+                pairs = (columns.first_pair + pairs) % half
+            addresses = self._frame.row(turns, rows.indices) + pairs
+            self._turns[turns] = [masked_load(addresses + start, rows.live)[:, None, :] for start in (0, half)]
+        return self._turns[turns]
+
+    def _rotate(self, op: Rope, x: Value, cos_and_sin: list[Value]) -> Value:
+        (rows, columns), run = self._tile.shape, self._run_of_pairs(op)
+        halves = split(tl.permute(tl.reshape(x, [rows, columns // (2 * run), 2, run]), [0, 1, 3, 2]))
+        rotated = tl.join(*evaluate(op.formula, *halves, *cos_and_sin))
+        return tl.reshape(tl.permute(rotated, [0, 1, 3, 2]), self._tile.shape)
+
+    def _slot(self, *places: str) -> Value:
+        if places not in self._slots:
+            frame, rows = self._frame, self._tile.rows
+            position, seat = (masked_load(frame[name] + rows.indices, rows.live) for name in places[:2])
+            page = masked_load(frame.row(places[2], seat) + position // PAGE_TOKENS, rows.live)
+            self._slots[places] = page * PAGE_TOKENS + position % PAGE_TOKENS
+        return self._slots[places]
+
+    def _write_cache(self, node: Node) -> None:
+        frame, (values, cache, *places), columns = self._frame, node.inputs, self._tile.columns.indices
+        form = frame.forms[cache]
+        slots = (columns // form.width).to(tl.int64) * frame.length(cache, 1) + self._slot(*places)
+        stored = narrow(frame.target, self.whole(values), form.dtype)
+        inside = self._tile.inside(frame.forms[values].width)
+        tl.store(frame.row(cache, slots) + columns % form.width, stored, mask=inside)

@@ -1,0 +1,130 @@
+"""Row work as a launch of its own, and sums down the columns."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number, pitch
+from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
+from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
+from castiron.backends.gpu.maths import await_earlier
+from castiron.backends.gpu.source import Index, Term, Value, Variable, ceil_div, loop, power_of_two, tl
+from castiron.backends.gpu.tile import Columns, Rows, Tile
+from castiron.ir.dims import Shape, Sizes, fixed
+from castiron.ir.graph import Node, Pattern
+from castiron.primitives import AddRows, CacheWrite
+
+_TILE_VALUES, _VALUES_A_THREAD = 2048, 8
+_SUMMERS = 4  # Programs on each processor, if they sum down the columns. Each leaves a row of partial sums.
+
+
+def walked_shape(frame: Frame, node: Node) -> Shape:
+    names = node.inputs[:1] if isinstance(node.op, CacheWrite) else node.outputs
+    return max((frame.forms[name].shape for name in (node.inputs if isinstance(node.op, AddRows) else names)), key=len)
+
+
+class ColumnSums:
+    """Programs leave partial sums, and a second launch adds them in a fixed order."""
+
+    _TILE = 256, 16
+
+    def __init__(self, frame: Frame, nodes: Sequence[Node], most: int) -> None:
+        self._frame = frame
+        self.nodes = [node for node in nodes if isinstance(node.op, AddRows)]
+        for node in self.nodes:
+            reserved = frame.forms.get(self._partials(node))
+            rows = max(most, fixed(reserved.shape[0]) if reserved else 0)
+            frame.reserve(self._partials(node), (rows, frame.forms[node.outputs[0]].width))
+
+    def _partials(self, node: Node) -> str:
+        return f"partials_{node.outputs[0]}"
+
+    def put(self, node: Node, index: Index, columns: Columns, terms: Value) -> None:
+        row = Rows.one(index)
+        self._frame.store(self._partials(node), Tile(row, columns), tl.sum(terms, 0)[None, :])
+
+    def launches(self, partials: int) -> Iterator[Launch]:
+        tasks = tuple(ceil_div(self._frame.forms[node.outputs[0]].width, self._TILE[1]) for node in self.nodes)
+        yield Launch(Code(tuple((self._finish, index) for index in range(len(tasks))), warps=8), tasks, (partials,))
+
+    def _finish(self, tasks: Tasks, index: int) -> None:
+        frame, (height, width), node = self._frame, self._TILE, self.nodes[index]
+        for task in tasks():
+            columns = Columns.span(task * width, width, frame.forms[node.outputs[0]].width)
+            sums = Variable(tl.zeros([height, width], tl.float32))
+            for first in loop(0, number(0), height):
+                sums.value += frame.load(self._partials(node), Tile(Rows.span(first, height, number(0)), columns))
+            totals = Tile(Rows.one(0), columns)
+            frame.store(node.outputs[0], totals, frame.load(node.inputs[0], totals) + tl.sum(sums.value, 0)[None, :])
+
+
+class RowPass:
+    """`nodes` over a matrix or a vector. `given` makes the values that come from elsewhere."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        nodes: Sequence[Node],
+        shape: Shape,
+        given: Callable[[Tile], Mapping[str, Term]] | None = None,
+        given_names: Sequence[str] = (),
+    ) -> None:
+        self._frame, self._nodes, self._given, self._head = frame, nodes, given, turned_head(nodes)
+        self._rows = shape[0] if len(shape) > 1 else 1
+        self._width = max([fixed(shape[-1]), *(pitch(frame.forms[name]) for name in given_names)])
+        whole = any(node.op.pattern is Pattern.ROW for node in nodes)
+        summing = any(isinstance(node.op, AddRows) for node in nodes)
+        self._columns = power_of_two(self._width) if whole else min(power_of_two(self._width), 256)
+        self._height = max((1024 if given else _TILE_VALUES) // self._columns, 1)
+        self._strips = ceil_div(self._width, self._columns)
+        self.warps = min(max(self._height * self._columns // (32 * _VALUES_A_THREAD), 4), 16)
+        self._summers = ceil_div(_SUMMERS * frame.target.processors, self._strips) if summing else 0
+        self.sums = ColumnSums(frame, nodes, self._bands(frame.bounds))
+
+    def _bands(self, sizes: Sizes) -> int:
+        """How many programs share the rows of a strip."""
+        tiles = ceil_div(size_of(self._rows, sizes), self._height)
+        return int(min(tiles, self._summers or tiles))
+
+    def _trace(self, tasks: Tasks) -> None:
+        frame, height = self._frame, self._height
+        count = frame.size(self._rows)
+        for task in tasks():
+            band = task // self._strips
+            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width, self._head)
+            if not self._summers:
+                self._run(Tile(Rows.span(band * height, height, count), columns), early=True)
+                continue
+            await_earlier(frame.target)
+            totals = [Variable(tl.zeros([height, self._columns], tl.float32)) for _ in self.sums.nodes]
+            for first in loop(band * height, count, self._summers * height):
+                program = self._run(Tile(Rows.span(first, height, count), columns), early=False)
+                for node, total in zip(self.sums.nodes, totals, strict=True):
+                    total.value += program.terms(node)
+            for node, total in zip(self.sums.nodes, totals, strict=True):
+                self.sums.put(node, band, columns, total.value)
+
+    def _run(self, tile: Tile, early: bool) -> RowProgram:
+        program = RowProgram(self._frame, self._nodes, tile)
+        program.load_inputs(only_steady=True)
+        if early:
+            await_earlier(self._frame.target)
+        program.load_inputs(only_steady=False)
+        program.give(self._given(tile) if self._given else {})
+        program.store()
+        return program
+
+
+def row_launches(passes: Sequence[RowPass], sizes: Sizes, numbers: tuple[int, ...] = ()) -> Iterator[Launch]:
+    """Passes that do not depend on each other, as one launch."""
+    code = Code(tuple((each._trace,) for each in passes), max((each.warps for each in passes), default=4), early=True)
+    yield Launch(code, tuple(each._bands(sizes) * each._strips for each in passes), numbers)
+    for each in passes:
+        yield from each.sums.launches(each._bands(sizes))
+
+
+class RowKernel(Skeleton):
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self._pass = RowPass(frame, frame.kernel.nodes, walked_shape(frame, self.node))
+
+    def launches(self, sizes: Sizes) -> Iterator[Launch]:
+        return row_launches([self._pass], sizes)

@@ -1,0 +1,83 @@
+"""Matches a schedule's kernels with skeletons, and chooses layouts and scratch buffers."""
+
+from typing import NamedTuple
+
+from castiron.backends.gpu.frame import Frame
+from castiron.backends.gpu.kernels import skeleton_for
+from castiron.backends.gpu.kernels.skeleton import Skeleton
+from castiron.backends.gpu.target import Target
+from castiron.backends.signature import Signature, dims_of
+from castiron.ir.buffers import BufferSpec, Panels
+from castiron.ir.dims import Dim, Sizes, fixed, round_up, substitute
+from castiron.ir.graph import Graph
+from castiron.ir.schedule import Kernel, Schedule
+from castiron.primitives import CrossEntropyGradient, Matmul
+
+ROW_ALIGNMENT = 64  # Values.
+
+
+class Lowered(NamedTuple):
+    """A kernel's skeleton, which all layers share, and what the skeleton's names stand for here."""
+
+    skeleton: Skeleton
+    buffers: dict[str, str]
+    dims: dict[Dim, Dim]
+    rows: list[Dim]  # The sizes that count the rows of what it writes.
+    site: int
+
+
+def lower_kernels(target: Target, schedule: Schedule, bounds: Sizes) -> list[Lowered]:
+    graph, skeletons, lowered = schedule.graph, dict[object, Skeleton](), []
+    changed = {graph.owner(name) for node in graph.nodes for name in node.outputs}
+    for kernel in schedule.kernels:
+        signature, arguments = Signature.of(kernel._replace(scratch=()), graph.buffers)
+        buffers = dict(zip(signature.kernel.operands, kernel.operands, strict=False))
+        locals = dims_of(form for _, form in signature.forms)
+        dims = dict(zip(locals, (each for each in arguments if isinstance(each, Dim)), strict=True))
+        limits = {**bounds, **{local: bounds[dim] for local, dim in dims.items()}}
+        steady = frozenset(local for local, name in buffers.items() if graph.owner(name) not in changed)
+        if (key := (signature, steady, *limits.values())) not in skeletons:
+            skeletons[key] = skeleton_for(Frame(target, signature, limits, steady))
+        frame = skeletons[key].frame
+        buffers.update(zip(frame.scratch, kernel.scratch, strict=False))
+        rows = [first for name in frame.kernel.writes if (first := frame.forms[name].shape[0]) in dims]
+        site = next((node.op.site for node in kernel.nodes if node.op.site is not None), 0)
+        lowered.append(Lowered(skeletons[key], buffers, dims, [each for each in rows if isinstance(each, Dim)], site))
+    return lowered
+
+
+def lower(target: Target, schedule: Schedule, bounds: Sizes) -> Schedule:
+    graph = Graph(dict(schedule.graph.buffers), schedule.graph.nodes)
+    logits = {name for kernel in schedule.kernels for name in _alignable(kernel)}
+    for name, spec in graph.buffers.items():
+        if spec.dtype.block > 1:  # A row holds each field of all its blocks together, with its words aligned.
+            graph.buffers[name] = spec._replace(layout=Panels(1, round_up(fixed(spec.shape[1]), 2 * spec.dtype.block)))
+        elif name in logits and spec.role.transient and (width := fixed(spec.shape[1])) % 8 and width > ROW_ALIGNMENT:
+            graph.buffers[name] = spec._replace(layout=Panels(1, ROW_ALIGNMENT))
+
+    kernels = []
+    for kernel, lowered in zip(
+        schedule.kernels, lower_kernels(target, Schedule(graph, schedule.kernels), bounds), strict=True
+    ):
+        frame, scope = lowered.skeleton.frame, graph.buffers[kernel.name].scope
+        scratch = [
+            BufferSpec(
+                f"{kernel.name}_{name}",
+                role,
+                tuple(substitute(each, lowered.dims) for each in form.shape),
+                form.dtype,
+                scope,
+            )
+            for name, role in frame.scratch.items()
+            for form in [frame.forms[name]]
+        ]
+        graph.declare(scratch)
+        kernels.append(kernel._replace(scratch=tuple(spec.name for spec in scratch)))
+    return Schedule(graph, kernels)
+
+
+def _alignable(kernel: Kernel) -> tuple[str, ...]:
+    """A vocabulary can have any size, and rows that are not aligned must be read a value at a time."""
+    last = kernel.nodes[-1]
+    plain = isinstance(last.op, Matmul) and last.op.precise
+    return last.outputs if plain or isinstance(last.op, CrossEntropyGradient) else ()

@@ -1,0 +1,30 @@
+"""What kernels need to know of a GPU."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    architecture: int | str  # NVIDIA's compute capability, as in 90, or AMD's name.
+    processors: int
+    shared_bytes: int  # The most that one program may take.
+    interpreted: bool = False
+
+    @property
+    def is_nvidia(self) -> bool:
+        return isinstance(self.architecture, int)
+
+    @property
+    def has_copy_engine(self) -> bool:
+        """Whether tiles can be fetched whole, through tensor descriptors."""
+        return isinstance(self.architecture, int) and self.architecture >= 90
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it still runs (programmatic dependent launch)."""
+        return self.has_copy_engine and not self.interpreted
+
+
+H100 = Target(90, 132, 227 << 10)
+A100 = Target(80, 108, 163 << 10)
+MI300 = Target("gfx942", 304, 64 << 10)
+INTERPRETER = H100._replace(processors=4, interpreted=True)

@@ -1,0 +1,66 @@
+"""Which part of a matrix a program works on."""
+
+from typing import NamedTuple
+
+from castiron.backends.gpu.source import Index, Value, both, power_of_two, tl
+from castiron.ir.dims import round_up
+
+
+class Rows(NamedTuple):
+    indices: Value  # [count, 1]
+    size: int
+    live: Value | None = None  # Those that exist, if some may not.
+
+    @staticmethod
+    def span(first: Index, count: int, limit: Index) -> "Rows":
+        """If `limit` is a multiple of `count`, then `first` must be one too."""
+        indices = (first + tl.arange(0, count))[:, None]
+        return Rows(indices, count, None if isinstance(limit, int) and limit % count == 0 else indices < limit)
+
+    @staticmethod
+    def one(index: Index) -> "Rows":
+        return Rows.span(index, 1, 1)
+
+
+class Columns(NamedTuple):
+    indices: Value  # [1, count]
+    size: int
+    reach: int  # No tile of this walk has a column from here on.
+    first: Index | None = None  # Unless they are scattered,
+    first_pair: Index = 0  # in which case they start at this one of a row's pairs.
+
+    @staticmethod
+    def span(first: Index, count: int, width: int, head_dim: int = 0) -> "Columns":
+        """With `head_dim`, both columns of every pair that RoPE turns are in one tile.
+
+        Where a tile cannot hold whole heads, it takes a run of first halves, and then their second halves.
+        """
+        lanes = tl.arange(0, count)
+        if holds_heads(count, head_dim):
+            return Columns((first + lanes)[None, :], count, round_up(width, count), first)
+        half, pairs = head_dim // 2, first // 2 + lanes % (count // 2)
+        indices = pairs // half * head_dim + pairs % half + lanes // (count // 2) * half
+        return Columns(indices[None, :], count, width if width % count == 0 else 2 * (width + count), None, first // 2)
+
+    def inside(self, width: int) -> Value | None:
+        return self.indices < width if width < self.reach else None
+
+    def as_rows(self, limit: int) -> Rows:
+        indices = tl.trans(self.indices)
+        return Rows(indices, self.size, indices < limit if limit < self.reach else None)
+
+
+def holds_heads(columns: int, head_dim: int) -> bool:
+    return not head_dim or (head_dim == power_of_two(head_dim) and head_dim <= columns)
+
+
+class Tile(NamedTuple):
+    rows: Rows
+    columns: Columns
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.rows.size, self.columns.size]
+
+    def inside(self, width: int) -> Value | None:
+        return both(self.rows.live, self.columns.inside(width))

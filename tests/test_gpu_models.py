@@ -1,0 +1,113 @@
+"""Whole models on a GPU or, where there is none, in Triton's interpreter."""
+
+import numpy as np
+import pytest
+from models import (
+    identical,
+    judge,
+    judged_gradients,
+    judged_logits,
+    judged_loss,
+    random_ids,
+    relative_error,
+    save_tiny,
+    whole_error,
+)  # fmt: skip
+
+import castiron
+from castiron import Trainer
+from castiron.backends.gpu.backend import GpuBackend
+
+MASKED = {"ids": random_ids(37, 1), "loss_mask": [0] * 20 + [1] * 10 + [0] * 7}
+SAMPLES = [random_ids(11, 2), random_ids(131, 3), random_ids(2, 5), MASKED]
+AWKWARD = dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=False, hidden_size=56, head_dim=6)
+
+
+def stepped(source, device="cuda", **options):
+    trainer = Trainer(source, 256, device=device, **options)
+    trainer.loss = trainer.step(SAMPLES)
+    return trainer
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("awkward"), "llama", num_hidden_layers=1, **AWKWARD)
+
+
+@pytest.fixture(params=["llama", "gpt2", "awkward"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_logits_and_greedy_tokens_match_transformers(model):
+    ids, loaded = random_ids(70), castiron.load(model, "cuda", guard=True, context=128)
+    done = loaded.generate(ids, 3, ignore_eos=True)
+    want = judged_logits(model, ids + done.tokens)
+    assert done.tokens == want[69:-1].argmax(1).tolist()
+    assert relative_error(loaded.logits(ids[:9]), want[:9]) < 1e-5
+
+
+@pytest.mark.parametrize("weights", ["bf16", "q8_0"])
+def test_narrow_weights_lose_no_more_than_on_the_cpu(llama, weights):
+    ids = random_ids(20)
+    exact = judged_logits(llama, ids)
+    on_gpu, on_cpu = (castiron.load(llama, device, weights).logits(ids) for device in ("cuda", "cpu"))
+    assert relative_error(on_gpu, exact) < 1.2 * relative_error(on_cpu, exact)
+
+
+def test_every_gradient_matches_pytorch(model, monkeypatch):
+    monkeypatch.setattr(GpuBackend, "traits", GpuBackend.traits._replace(chunk_logits=1))
+    trainer = stepped(model, precision="f32", dropout=0, guard=True)
+    assert trainer.loss == pytest.approx(judged_loss(judge(model), SAMPLES).item(), rel=1e-6)
+    assert whole_error(trainer.gradients(), judged_gradients(judge(model), SAMPLES)) < 1e-5
+
+
+def test_bf16_is_as_close_as_autocast(tiny):
+    exact, autocast = (judged_gradients(judge(tiny), SAMPLES, each) for each in (False, True))
+    assert whole_error(stepped(tiny, dropout=0, guard=True).gradients(), exact) < 1.25 * whole_error(autocast, exact)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "tolerance"),
+    [
+        ("gpt2", dict(precision="f32"), 1e-4),
+        ("gpt2", dict(lora_rank=4, recompute=True), 0.03),
+        ("llama", dict(lora_rank=8, weights="q8_0"), 0.1),
+    ],
+)
+def test_a_run_with_dropout_moves_between_the_devices(request, tmp_path, family, options, tolerance):
+    """The masks are the same, so the next step's gradients are too."""
+    first = stepped(request.getfixturevalue(family), "cpu", dropout=0.2, lr=0.01, **options)
+    first.save(tmp_path / "first")
+    second = Trainer.resume(tmp_path / "first", device="cuda")
+    assert identical(first.weights(), second.weights())
+    assert second.step(SAMPLES) == pytest.approx(first.step(SAMPLES), rel=tolerance / 10)
+    assert whole_error(second.gradients(), first.gradients()) < tolerance
+    assert whole_error(second.weights(), first.weights()) < tolerance
+    second.save(tmp_path / "second")
+    third = Trainer.resume(tmp_path / "second", device="cpu")
+    assert identical(third.weights(), second.weights()) and third.steps == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, dict(lora_rank=8)])
+def test_training_gives_the_same_bits_again_and_with_recomputation(tiny, options):
+    results = []
+    for recompute in (False, False, True):
+        trainer = stepped(tiny, dropout=0.1, lr=0.01, recompute=recompute, **options)
+        for _ in range(3):  # Launched, recorded, replayed.
+            trainer.step(SAMPLES)
+        results.append(trainer.weights())
+    assert identical(results[0], results[1]) and identical(results[0], results[2])
+
+
+@pytest.mark.gpu
+def test_a_batch_that_runs_ahead_draws_what_the_cpu_draws(llama):
+    prompts = [random_ids(length, length) for length in (1, 70, 300, 5, 129)]
+    settings = dict(max_tokens=80, temperature=0.8, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.2, seed=3)
+    on_gpu, again, on_cpu = (
+        castiron.load(llama, device, max_batch=3, context=512).generate_batch(prompts, **settings)
+        for device in ("cuda", "cuda", "cpu")
+    )
+    assert on_gpu == again and [each.tokens for each in on_gpu] == [each.tokens for each in on_cpu]
+    assert np.allclose(on_gpu[2].logprobs, on_cpu[2].logprobs, atol=1e-4)
