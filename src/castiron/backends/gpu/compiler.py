@@ -18,6 +18,7 @@ from castiron.backends.gpu.target import Target
 from castiron.errors import CastironError
 from castiron.machine import default_threads
 
+_REGISTERS = 65536  # Of a processor.
 _COMPILING = threading.Lock()  # Triton's settings are the whole process's.
 
 
@@ -26,13 +27,15 @@ class Routine(NamedTuple):
     types: tuple[str, ...]  # Of its arguments.
     warps: int
     stages: int
+    crowd: int
+    contracts: bool
 
     @staticmethod
     def of(code: Code, target: Target) -> tuple["Routine", list[Hashable]]:
         """Also gives what each argument stands for."""
         body = trace_code(code, target)
         types = tuple(kind for _, kind in body.arguments.values())
-        return Routine(body.source(), types, code.warps, code.stages), list(body.arguments)
+        return Routine(body.source(), types, code.warps, code.stages, code.crowd, code.contracts), list(body.arguments)
 
     def function(self) -> Any:
         import triton
@@ -56,7 +59,7 @@ def _triton_version() -> str:
 
 
 def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
-    context = f"{_triton_version()} {target.architecture} {target.shared_bytes} {_OPTIONS}"
+    context = f"{_triton_version()} {target.architecture} {target.shared_bytes}"
     keys = {each: hashlib.sha256(f"{context} {each}".encode()).hexdigest()[:32] for each in routines}
     entries = {each: entry for each, key in keys.items() if (entry := kernel_cache.read(key))}
     if missing := sorted(keys.keys() - entries.keys(), key=lambda each: -len(each.source)):
@@ -72,18 +75,16 @@ def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
     return [Binary._make([*json.loads(sizes), code]) for sizes, code in parts]
 
 
-# Were the compiler to fuse multiplications into additions, a value's bits would depend on the kernel that it is in.
-_OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
-
-
 def compile_routine(target: Target, routine: Routine) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
     signature = {f"a{index}": kind for index, kind in enumerate(routine.types)}
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(routine.types) if kind == "i64"}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(routine.types) if kind != "i32"}
     gpu = GPUTarget("cuda", target.architecture, 32) if target.is_nvidia else GPUTarget("hip", target.architecture, 64)
-    options = {"num_warps": routine.warps, "num_stages": routine.stages, **_OPTIONS}
+    options = {"num_warps": routine.warps, "num_stages": routine.stages, "enable_fp_fusion": routine.contracts}
+    if target.is_nvidia and (registers := _REGISTERS // (32 * routine.warps * routine.crowd) // 8 * 8) < 256:
+        options["maxnreg"] = registers
     return triton.compile(triton.compiler.ASTSource(routine.function(), signature, attrs=aligned), gpu, options)
 
 

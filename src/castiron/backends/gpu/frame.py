@@ -3,7 +3,15 @@
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from castiron.backends.gpu.maths import ELEMENTS, await_earlier, convert, evaluate, interleave, let_next_start, narrow
+from castiron.backends.gpu.maths import (
+    ELEMENT_NAMES,
+    await_earlier,
+    convert,
+    evaluate,
+    interleave,
+    let_next_start,
+    narrow,
+)
 from castiron.backends.gpu.source import Body, Index, Value, argument, both, loop, tl, tracing, when
 from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Tile
@@ -28,7 +36,9 @@ class Code(NamedTuple):
     warps: int = 4
     stages: int = 1  # Of the pipeline that loads ahead of a loop's products.
     resident: int = 0  # If set, only so many programs run on each processor, and each loops over tasks.
+    crowd: int = 1  # How many programs the registers of one processor must hold.
     early: bool = False  # The phases call `await_earlier` themselves, after their first loads.
+    contracts: bool = False  # The compiler may fuse products into sums, which makes bits depend on their context.
 
 
 class Launch(NamedTuple):
@@ -111,7 +121,7 @@ class Frame:
         return self.size(self.forms[name].shape[axis])
 
     def __getitem__(self, name: str) -> Value:
-        return argument(name, ELEMENTS.get(self.forms[name].dtype, tl.int8))
+        return argument(name, ELEMENT_NAMES.get(self.forms[name].dtype, "i8"))
 
     def row(self, name: str, index: Value) -> Value:
         """The start of a row of a matrix. A vector is every row."""
@@ -138,13 +148,15 @@ class Frame:
         blocks = (columns.first // size + tl.arange(0, columns.size // size))[None, :]
         inside = both(rows.live, blocks < form.width // size if form.width < columns.reach else None)
         start = self.row(name, rows.indices)
-        fields = [
-            masked_load(field_address(start, each, pitch(form) // size, blocks), inside, **hints)
-            for each in format.fields
-        ]
+        # Hiding the alignment gives each thread one block of many rows, which then share its part of the other factor.
+        count = pitch(form) // size
+        addresses = [tl.multiple_of(field_address(start, each, count, blocks), [2, 2]) for each in format.fields]
+        fields = [masked_load(each, inside, **hints) for each in addresses]
 
         def decode() -> Value:
-            pairs = zip(fields, format.fields, strict=True)
+            # A load that never happens. Triton lays a product out like its latest load, which must not be the vector's.
+            last = tl.load(addresses[0], mask=blocks < 0 - tl.program_id(0), other=fields[0]) if hints else fields[0]
+            pairs = zip([last, *fields[1:]], format.fields, strict=True)
             values = evaluate(format.decoder, *(item.to(tl.float32) if kind.is_half else item for item, kind in pairs))
             return narrow(self.target, tl.reshape(interleave(values), tile.shape), dtype)
 

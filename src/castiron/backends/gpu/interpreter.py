@@ -14,6 +14,19 @@ from castiron.backends.gpu.target import INTERPRETER
 from castiron.backends.host import HostArena, HostBackend
 
 
+def _taking_integers(routine: Routine) -> Routine:
+    """The interpreter would take addresses only from PyTorch's tensors."""
+    from triton.language import dtype
+
+    header, body = routine.source.split("\n", 1)
+    elements = {f"a{index}": kind[1:].replace("i", "int") for index, kind in enumerate(routine.types) if "*" in kind}
+    casts = (
+        f"    {name} = {name}.to(tl.int64).to(tl.pointer_type(tl.{dtype(kind).codegen_name()}))"
+        for name, kind in elements.items()
+    )
+    return routine._replace(source="\n".join([header, *casts, body]))
+
+
 class Interpreter:
     name, target = "Triton's interpreter", INTERPRETER
 
@@ -24,7 +37,7 @@ class Interpreter:
         return HostArena(size, range(0))
 
     def load(self, routines: Sequence[Routine]) -> list[Any]:
-        return [each.function() for each in routines]
+        return [_taking_integers(each).function() for each in routines]
 
     def launch(self, calls: Iterable[Call]) -> None:
         with np.errstate(all="ignore"):

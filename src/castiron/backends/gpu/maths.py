@@ -12,6 +12,7 @@ LOG2_E = 1.4426950408889634
 NEVER = -1e30  # A score that loses to every other. Unlike minus infinity, it gives no NaN.
 
 ELEMENTS = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16, I32: tl.int32}
+ELEMENT_NAMES = {F32: "fp32", F16: "fp16", BF16: "bf16", I32: "i32"}  # As a signature spells them.
 
 _TRITON: Operations = {
     **OPERATORS,
@@ -34,9 +35,48 @@ def as_word(value: Value) -> Value:
     return value.to(tl.uint32, bitcast=True)
 
 
-def evaluate(formula: Formula, *arguments: Term) -> list[Value]:
-    results = formula.evaluate(_TRITON, *arguments)
+def evaluate(formula: Formula, *arguments: Term, operations: Operations = _TRITON) -> list[Value]:
+    results = formula.evaluate(operations, *arguments)
     return [each if isinstance(each, Value) else tl.full([], each, tl.float32) for each in results]
+
+
+def evaluate_for(target: Target, dtype: DType, formula: Formula, *arguments: Term) -> list[Value]:
+    """Results that will be rounded to bf16 can take short cuts: in an epilogue, these are most of a kernel's time.
+
+    Products are fused into sums here, not by the compiler, so that a formula gives the same bits in every kernel.
+    """
+    if dtype != BF16 or any(step[0] in ("to_word", "bits_of") for step in formula.steps):
+        return evaluate(formula, *arguments)
+    factors: dict[Term, tuple[Term, Term]] = {}
+
+    def multiply(a: Term, b: Term) -> Term:
+        factors[product := a * b] = a, b
+        return product
+
+    def add(a: Term, b: Term) -> Term:
+        return tl.fma(*factors[b], a) if b in factors else tl.fma(*factors[a], b) if a in factors else a + b
+
+    def sigmoid(x: Value) -> Value:
+        return tl.fma(_instruction("tanh.approx.f32 $0, $1;", "=f,f", x * 0.5, tl.float32), 0.5, 0.5)
+
+    quick = {"sigmoid": sigmoid} if target.is_nvidia and not target.interpreted else {}
+    return evaluate(formula, *arguments, operations={**_TRITON, "mul": multiply, "add": add, **quick})
+
+
+def _instruction(text: str, constraints: str, operand: Value, result: Value, pure: bool = True) -> Value:
+    return tl.inline_asm_elementwise(text, constraints, [operand], result, pure, 1)
+
+
+def keep_branch(target: Target) -> None:
+    """An instruction that does nothing, and stops the compiler from running both sides of the branch that it is in."""
+    if target.is_nvidia and not target.interpreted:
+        _instruction("mov.b32 $0, $1;", "=r,r", tl.program_id(0), tl.int32, pure=False)
+
+
+def prefetch(target: Target, addresses: Value) -> None:
+    """Bring their lines into the cache that all processors share."""
+    if target.is_nvidia and not target.interpreted:
+        _instruction("prefetch.global.L2 [$1]; // $0", "=r,l", addresses, tl.int32, pure=False)
 
 
 def narrow(target: Target, floats: Value, dtype: DType) -> Value:

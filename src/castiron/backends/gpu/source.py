@@ -20,7 +20,6 @@ ENTRY = "kernel"
 @dataclass
 class Body:
     arguments: dict[Hashable, tuple[Value, str]] = field(default_factory=dict)  # What each stands for, and its type.
-    preamble: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     depth: int = 0
     names: int = 0
@@ -33,7 +32,7 @@ class Body:
         return Value(f"v{self.names}")
 
     def source(self) -> str:
-        text = "\n".join(f"    {line}" for line in self.preamble + self.lines)
+        text = "\n".join(f"    {line}" for line in self.lines)
         uses = Counter(re.findall(r"\bv\d+", text))
         text = re.sub(r"(?m)^( +)(v\d+) = ", lambda found: found[0] if uses[found[2]] > 1 else found[1], text)
         return f"def {ENTRY}({', '.join(f'a{index}' for index in range(len(self.arguments)))}):\n{text}\n"
@@ -133,15 +132,10 @@ class Variable:
         _BODY.get().add(f"{self._name} = {_text(new)}")
 
 
-def argument(key: Hashable, pointee: Value | None = None) -> Value:
+def argument(key: Hashable, element: str | None = None) -> Value:
     """A 32-bit number, or an address aligned to 16 bytes, which the launch will supply for `key`."""
-    body = _BODY.get()
-    if key not in body.arguments:
-        name = Value(f"a{len(body.arguments)}")
-        if pointee is not None:
-            body.preamble.append(f"p{name} = {name}.to(tl.int64).to(tl.pointer_type({pointee}))")
-        body.arguments[key] = (name, "i32") if pointee is None else (Value(f"p{name}"), "i64")
-    return body.arguments[key][0]
+    arguments = _BODY.get().arguments
+    return arguments.setdefault(key, (Value(f"a{len(arguments)}"), f"*{element}" if element else "i32"))[0]
 
 
 @contextmanager

@@ -30,12 +30,13 @@ class Columns(NamedTuple):
     first_pair: Index = 0  # in which case they start at this one of a row's pairs.
 
     @staticmethod
-    def span(first: Index, count: int, width: int, head_dim: int = 0) -> "Columns":
+    def span(first: Index, count: int, width: int, head_dim: int = 0, mixed: bool = False) -> "Columns":
         """With `head_dim`, both columns of every pair that RoPE turns are in one tile.
 
         Where a tile cannot hold whole heads, it takes a run of first halves, and then their second halves.
+        `mixed` gives a thread four neighbours of any type, as it has of f32, or they would pass between threads.
         """
-        lanes = tl.arange(0, count)
+        lanes = tl.max_contiguous(tl.arange(0, count), min(count, 4)) if mixed else tl.arange(0, count)
         if holds_heads(count, head_dim):
             return Columns((first + lanes)[None, :], count, round_up(width, count), first)
         half, pairs = head_dim // 2, first // 2 + lanes % (count // 2)

@@ -35,7 +35,7 @@ class GatherKernel(_Strips):
         height = _TILE_VALUES // self._columns
         for task in tasks():
             rows = Rows.span(task // self._strips * height, height, frame.length(output))
-            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width)
+            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width, mixed=True)
             found = rows._replace(indices=masked_load(frame[indices] + rows.indices, rows.live))
             frame.store(output, Tile(rows, columns), frame.load(table, Tile(found, columns)))
 
@@ -54,7 +54,7 @@ class AddAtKernel(_Strips):
         frame, (table, indices, addends) = self.frame, self.node.inputs
         count = frame.length(indices)
         for task in tasks():
-            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width)
+            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width, mixed=True)
             for first in loop(0, count, _SCAN):
                 rows = first + tl.arange(0, _SCAN)
                 owners = masked_load(frame[indices] + rows, rows < count) % self._owners

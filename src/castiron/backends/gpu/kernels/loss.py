@@ -39,7 +39,7 @@ class LossKernel(Skeleton):
                 self._differentiate(last, row, target, log_sum)
 
     def _tile(self, row: Value, block: Value) -> Tile:
-        return Tile(Rows.one(row), Columns.span(block * self._block, self._block, self._vocab))
+        return Tile(Rows.one(row), Columns.span(block * self._block, self._block, self._vocab, mixed=True))
 
     def _measure(self, row: Value, target: Value) -> Value:
         """Each run of four logits has its own peak, so that the loop needs no exchange between threads."""

@@ -1,10 +1,10 @@
 """Runs row-wise nodes on a tile. Prologues, epilogues and plain row kernels are all this."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from castiron.backends.gpu.frame import Frame, masked_load
 from castiron.backends.gpu.kernels.dropout import kept_in_tile
-from castiron.backends.gpu.maths import evaluate, narrow, widen
+from castiron.backends.gpu.maths import evaluate, evaluate_for, narrow, widen
 from castiron.backends.gpu.source import Term, Value, split, tl
 from castiron.backends.gpu.tile import Tile
 from castiron.ir.graph import Node
@@ -74,13 +74,19 @@ class RowProgram:
     def whole(self, name: str) -> Value:
         return tl.broadcast_to(self.value(name), self._tile.shape)
 
-    def store(self) -> None:
+    def store(self, descriptors: Mapping[str, Callable[[Value], object]] = {}) -> None:
         """Write this tile of everything that must be left in memory, except sums down the columns."""
         frame = self._frame
         for name in dict.fromkeys([*self._exact, *self._makers]):
             node = self._makers.get(name)
             if node and isinstance(node.op, CacheWrite):
                 self._write_cache(node)
+            elif name in descriptors:
+                descriptors[name](
+                    narrow(
+                        frame.target, tl.broadcast_to(self._unrounded(name), self._tile.shape), frame.forms[name].dtype
+                    )
+                )
             elif (name in frame.kernel.writes or name in frame.scratch) and not (node and isinstance(node.op, AddRows)):
                 frame.store(name, self._tile, tl.broadcast_to(self._unrounded(name), self._tile.shape))
 
@@ -99,7 +105,8 @@ class RowProgram:
     def _compute(self, node: Node) -> Sequence[Term]:
         op, x = node.op, node.inputs[0]
         if isinstance(op, Map):
-            return evaluate(op.formula, *map(self.value, node.inputs))
+            dtype = self._frame.forms[node.outputs[0]].dtype
+            return evaluate_for(self._frame.target, dtype, op.formula, *map(self.value, node.inputs))
         if isinstance(op, Dropout):
             return [tl.where(kept_in_tile(self._frame, node.inputs[1], self._tile), self.whole(x) * op.scale, 0.0)]
         if isinstance(op, Rope):

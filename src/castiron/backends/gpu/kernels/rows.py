@@ -89,7 +89,7 @@ class RowPass:
         count = frame.size(self._rows)
         for task in tasks():
             band = task // self._strips
-            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width, self._head)
+            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width, self._head, True)
             if not self._summers:
                 self._run(Tile(Rows.span(band * height, height, count), columns), early=True)
                 continue

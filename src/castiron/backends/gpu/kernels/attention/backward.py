@@ -7,10 +7,11 @@ which costs two more products than adding to the queries' atomically would, and 
 from collections.abc import Iterator
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, number
-from castiron.backends.gpu.kernels.attention.heads import Blocking, Blockings
+from castiron.backends.gpu.kernels.attention.heads import Blocking, Blockings, Causal
 from castiron.backends.gpu.kernels.attention.samples import Block, SampleKernel
 from castiron.backends.gpu.maths import LOG2_E
-from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, tl
+from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, split, tl
+from castiron.backends.gpu.tile import Rows
 from castiron.ir.dims import Sizes
 from castiron.primitives import SelfAttentionGradient
 
@@ -34,9 +35,11 @@ class BackwardKernel(SampleKernel):
         assert isinstance(node.op, SelfAttentionGradient)
         self._incoming, self._result, self._log_sums, *inputs = node.inputs
         super().__init__(frame, node.op.forward, inputs)
-        # For each head and query: its log sum in powers of two, and the mean of its probabilities' gradients.
-        shape = (self.heads.count, frame.forms[self.q].shape[0])
-        self._notes = frame.reserve("logs", shape), frame.reserve("means", shape)
+        # For each head and query, negated: its log sum in powers of two, and the mean of its probabilities' gradients.
+        self._notes = frame.reserve("notes", (self.heads.count * frame.forms[self.q].shape[0], 2))
+
+    def _notes_of(self, head: Value, rows: Rows) -> Value:
+        return self.frame.row(self._notes, head * self.frame.length(self.q) + rows.indices) + tl.arange(0, 2)[None, :]
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         heads = self.heads
@@ -45,16 +48,14 @@ class BackwardKernel(SampleKernel):
         )
 
     def _slopes(
-        self, scores: Value, pulls: Value, logs: Value, means: Value, visible: Value | None, kept: Value | None
+        self, scores: Value, pulls: Value, logs: Value, means: Value, causal: Causal, kept: Value | None
     ) -> tuple[Value, Value]:
         """The kept probabilities, and the scores' gradients. Both still lack dropout's scale."""
-        probabilities = tl.exp2(tl.fma(scores, self.heads.sharpness, -logs))
-        if visible is not None:
-            probabilities = tl.where(visible, probabilities, 0.0)
+        probabilities = tl.exp2(tl.fma(causal.hide(self.frame.target, scores), self.heads.sharpness, logs))
         if kept is None:
-            return probabilities, probabilities * (pulls - means)
+            return probabilities, probabilities * (pulls + means)
         left = tl.where(kept, probabilities, 0.0)
-        return left, tl.fma(left, pulls, probabilities * -means)
+        return left, tl.fma(left, pulls, probabilities * means)
 
     def _store(self, index: int, block: Block, size: int, head: Value, sums: Value, scale: float) -> None:
         if (name := self.node.outputs[index]) in self.frame.kernel.writes:
@@ -68,18 +69,17 @@ class BackwardKernel(SampleKernel):
             for block in self.blocks(window, size):
                 rows = block.rows(block.position, size)
                 queries, incoming = (heads.load(name, rows, head) for name in (self.q, self._incoming))
-                logs = masked_load(frame.row(self._log_sums, rows.indices) + head, rows.live) * LOG2_E
+                logs = masked_load(frame.row(self._log_sums, rows.indices) + head, rows.live) * -LOG2_E
                 along = frame.load(self._incoming, heads.tile(rows, head)) * frame.load(
                     self._result, heads.tile(rows, head)
                 )
-                means = tl.sum(along, 1)[:, None] * (1 / (self.keep_scale or 1))
-                for name, values in zip(self._notes, (logs, means), strict=True):
-                    tl.store(frame.row(name, head) + rows.indices, values, rows.live)
+                means = tl.sum(along, 1)[:, None] * (-1 / (self.keep_scale or 1))
+                tl.store(self._notes_of(head, rows), tl.reshape(tl.join(logs, means), [size, 2]), rows.live)
                 sums = Variable(tl.zeros([size, heads.padded], tl.float32))
-                for first, others, visible in self.earlier_keys(block, size, step):
+                for first, others, causal in self.earlier_keys(block, size, step):
                     keys, values = (heads.load(name, others, head // heads.group) for name in (self.k, self.v))
                     scores, pulls = heads.dot(queries, tl.trans(keys)), heads.dot(incoming, tl.trans(values))
-                    _, slopes = self._slopes(scores, pulls, logs, means, visible, self.kept(head, rows, first, step))
+                    _, slopes = self._slopes(scores, pulls, logs, means, causal, self.kept(head, rows, first, step))
                     sums.value = heads.mix(slopes, keys, sums.value)
                 self._store(0, block, size, head, sums.value, heads.scale)
 
@@ -95,27 +95,19 @@ class BackwardKernel(SampleKernel):
                 )
                 of_keys, of_values = (Variable(tl.zeros([size, heads.padded], tl.float32)) for _ in range(2))
                 for head in loop(kv_head * heads.group, (kv_head + 1) * heads.group):
-                    for first, visible in self._later_queries(block, size, step):
-                        rows, positions = block.rows(first, step), first + tl.arange(0, step)
+                    for index in loop(block.position // step, ceil_div(block.length, step)):
+                        rows, causal = (
+                            block.rows(index * step, step),
+                            Causal.of(index * step, step, block.position, size, True),
+                        )
                         queries, incoming = (heads.load(name, rows, head) for name in (self.q, self._incoming))
                         logs, means = (
-                            masked_load(frame.row(name, head) + block.origin + positions, positions < block.length)[
-                                None, :
-                            ]
-                            for name in self._notes
+                            each[None, :] for each in split(masked_load(self._notes_of(head, rows), rows.live))
                         )
                         scores, pulls = heads.dot(keys, tl.trans(queries)), heads.dot(values, tl.trans(incoming))
                         kept = self.kept(head, rows, block.position, size, transposed=True)
-                        probabilities, slopes = self._slopes(scores, pulls, logs, means, visible, kept)
+                        probabilities, slopes = self._slopes(scores, pulls, logs, means, causal, kept)
                         of_values.value = heads.mix(probabilities, incoming, of_values.value)
                         of_keys.value = heads.mix(slopes, queries, of_keys.value)
                 self._store(1, block, size, kv_head, of_keys.value, heads.scale)
                 self._store(2, block, size, kv_head, of_values.value, 1.0)
-
-    def _later_queries(self, block: Block, size: int, step: int) -> Iterator[tuple[Value, Value | None]]:
-        clear, end = ceil_div(block.position + size, step), ceil_div(block.length, step)
-        for index in loop(block.position // step, tl.minimum(clear, end), num_stages=1):
-            queries = (index * step + tl.arange(0, step))[None, :]
-            yield index * step, (block.position + tl.arange(0, size))[:, None] <= queries
-        for index in loop(clear, end):
-            yield index * step, None

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from castiron.backends.gpu.frame import Frame
-from castiron.backends.gpu.maths import LOG2_E, NEVER, dot, narrow
-from castiron.backends.gpu.source import Index, Value, Variable, both, power_of_two, tl
+from castiron.backends.gpu.maths import LOG2_E, NEVER, dot, keep_branch, narrow
+from castiron.backends.gpu.source import Index, Value, Variable, both, power_of_two, tl, when
+from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.ir.dtypes import DType
 
@@ -15,6 +16,11 @@ class Blocking(NamedTuple):
     streamed: int  # How many of the others it takes at once.
     warps: int
     stages: int
+    crowd: int = 1
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"warps": self.warps, "stages": self.stages, "crowd": self.crowd}
 
 
 # By the most bytes in a head.
@@ -65,6 +71,29 @@ class Heads:
         return self.dot(narrow(self.frame.target, weights, self.dtype), values, sums)
 
 
+class Causal(NamedTuple):
+    """The positions along a tile of scores. Only a tile that is `crossed` by the diagonal has any to hide."""
+
+    crossed: Value | None
+    queries: Value
+    keys: Value
+
+    def hide(self, target: Target, scores: Value) -> Value:
+        if self.crossed is None:
+            return tl.where(self.keys <= self.queries, scores, NEVER)
+        result = Variable(scores)
+        with when(self.crossed):
+            keep_branch(target)
+            result.value = self._replace(crossed=None).hide(target, scores)
+        return result.value
+
+    @staticmethod
+    def of(query: Value, queries: int, key: Value, keys: int, transposed: bool = False) -> "Causal":
+        late, early = query - key + tl.arange(0, queries), tl.arange(0, keys)
+        axes = (late[None, :], early[:, None]) if transposed else (late[:, None], early[None, :])
+        return Causal(key + (keys - 1) > query, *axes)
+
+
 class Softmax:
     """The weighted sum of values so far, for some queries. `peak` is in powers of two."""
 
@@ -73,15 +102,15 @@ class Softmax:
         self.peak, self.total = (Variable(tl.full([rows], start, tl.float32)) for start in (NEVER, 0.0))
         self.mixed = Variable(tl.zeros([rows, heads.padded], tl.float32))
 
-    def absorb(self, keys: Value, values: Value, visible: Value | None, kept: Value | None = None) -> None:
+    def absorb(self, keys: Value, values: Value, causal: Causal, kept: Value | None = None) -> None:
         """Each query must see some key of the first block."""
         heads = self._heads
-        scores = heads.dot(self._queries, tl.trans(keys))
-        scores = scores if visible is None else tl.where(visible, scores, NEVER)
+        scores = causal.hide(heads.frame.target, heads.dot(self._queries, tl.trans(keys)))
         peak = tl.maximum(self.peak.value, tl.max(scores, 1) * heads.sharpness)
         weights, fade = tl.exp2(tl.fma(scores, heads.sharpness, -peak[:, None])), tl.exp2(self.peak.value - peak)
         self.peak.value, self.total.value = peak, tl.fma(self.total.value, fade, tl.sum(weights, 1))
-        weights = weights if kept is None else tl.where(kept, weights, 0.0)
+        if kept is not None:  # Given a constant zero, the compiler would choose after rounding, at half the speed.
+            weights = tl.where(kept, weights, tl.minimum(fade, 0.0)[:, None])
         self.mixed.value = heads.mix(weights, values, self.mixed.value * fade[:, None])
 
     def result(self, scale: float = 1.0) -> Value:

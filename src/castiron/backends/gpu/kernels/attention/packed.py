@@ -27,9 +27,9 @@ class PackedKernel(SampleKernel):
             for block in self.blocks(window, size):
                 queries = block.rows(block.position, size)
                 softmax = Softmax(heads, heads.load(self.q, queries, head), size)
-                for first, rows, visible in self.earlier_keys(block, size, step):
+                for first, rows, causal in self.earlier_keys(block, size, step):
                     keys, values = (heads.load(name, rows, head // heads.group) for name in (self.k, self.v))
-                    softmax.absorb(keys, values, visible, self.kept(head, queries, first, step))
+                    softmax.absorb(keys, values, causal, self.kept(head, queries, first, step))
                 frame.store(output, heads.tile(queries, head), softmax.result(self.keep_scale))
                 if log_sums in frame.kernel.writes:
                     logs = (softmax.peak.value + tl.log2(softmax.total.value)) * log(2)

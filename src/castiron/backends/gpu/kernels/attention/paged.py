@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, number
-from castiron.backends.gpu.kernels.attention.heads import FORWARD, Blocking, Blockings, Heads, Softmax
+from castiron.backends.gpu.kernels.attention.heads import FORWARD, Blocking, Blockings, Causal, Heads, Softmax
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.maths import NEVER, await_earlier
 from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, power_of_two, tl, when
@@ -40,19 +40,17 @@ class PagedKernel(Skeleton):
         if tokens > 2 * sequences:
             blocking = self._heads.blocking(FORWARD)
             tasks = (tokens // blocking.held + sequences) * self._heads.count
-            yield Launch.of(self._prefill, blocking, tasks=tasks, warps=blocking.warps, stages=blocking.stages)
+            yield Launch.of(self._prefill, blocking, tasks=tasks, **blocking.options)
         elif tokens:
             blocking, pairs = self._heads.blocking(DECODE), tokens * self._kv_heads
             spans = min(max(self._programs // pairs, 1), self._most_spans)
-            options = dict(warps=blocking.warps, stages=blocking.stages, early=True)
+            options = dict(**blocking.options, early=True)
             yield Launch.of(self._decode, blocking, tasks=pairs * spans, numbers=(spans,), **options)
 
-    def _cached(
-        self, pages: Value, kv_head: Value, first: Value, count: int, stop: Value | None
-    ) -> tuple[Value, Value]:
+    def _cached(self, pages: Value, kv_head: Value, first: Value, count: int, stop: Value) -> tuple[Value, Value]:
         """Keys and values. Slots from `stop` on may hold anything, and are not read."""
         positions = (first + tl.arange(0, count))[:, None]
-        live = None if stop is None else positions < stop
+        live = positions < stop
         if count <= PAGE_TOKENS:
             page = tl.load(pages + first // PAGE_TOKENS)
         else:
@@ -82,11 +80,9 @@ class PagedKernel(Skeleton):
                 position, seat = (tl.load(frame[name] + top) for name in (self._positions, self._seats))
                 rows, stop = Rows.span(top, size, end), position + tl.minimum(end - top, size)
                 softmax, pages = Softmax(heads, heads.load(self._q, rows, head), size), frame.row(self._pages, seat)
-                for index in loop(0, position // step):
-                    softmax.absorb(*self._cached(pages, head // heads.group, index * step, step, None), None)
-                for index in loop(position // step, ceil_div(stop, step), num_stages=1):
-                    visible = (index * step + tl.arange(0, step))[None, :] <= (position + tl.arange(0, size))[:, None]
-                    softmax.absorb(*self._cached(pages, head // heads.group, index * step, step, stop), visible)
+                for key in (index * step for index in loop(0, ceil_div(stop, step))):
+                    cached = self._cached(pages, head // heads.group, key, step, stop)
+                    softmax.absorb(*cached, Causal.of(position, size, key, step))
                 frame.store(self.node.outputs[0], heads.tile(rows, head), softmax.result())
 
     def _decode(self, tasks: Tasks, blocking: Blocking) -> None:
@@ -105,8 +101,8 @@ class PagedKernel(Skeleton):
                 rows, head = members._replace(indices=token), kv_head * heads.group + members.indices
                 softmax = Softmax(heads, heads.load(self._q, rows, head), size)
                 for index in loop(span * share, tl.minimum((span + 1) * share, ceil_div(length, step))):
-                    visible = (index * step + tl.arange(0, step))[None, :] < length
-                    softmax.absorb(*self._cached(pages, kv_head, index * step, step, length), visible)
+                    causal = Causal(None, length - 1 - index * step, tl.arange(0, step)[None, :])
+                    softmax.absorb(*self._cached(pages, kv_head, index * step, step, length), causal)
                 with when(used.eq(1)):
                     frame.store(self.node.outputs[0], heads.tile(rows, head), softmax.result())
                 with when(used > 1):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, number
-from castiron.backends.gpu.kernels.attention.heads import Blocking, Heads
+from castiron.backends.gpu.kernels.attention.heads import Blocking, Causal, Heads
 from castiron.backends.gpu.kernels.dropout import TOKENS_A_PROGRAM, draw_words, unpack
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.source import Value, Variable, both, ceil_div, loop, repeat_while, tl, when
@@ -23,9 +23,9 @@ class Block(NamedTuple):
     position: Value
     length: Value  # Of the sample.
 
-    def rows(self, position: Value, count: int, whole: bool = False) -> Rows:
+    def rows(self, position: Value, count: int) -> Rows:
         positions = (position + tl.arange(0, count))[:, None]
-        return Rows(self.origin + positions, count, None if whole else positions < self.length)
+        return Rows(self.origin + positions, count, positions < self.length)
 
 
 class SampleKernel(Skeleton):
@@ -55,7 +55,7 @@ class SampleKernel(Skeleton):
             for phase, blocking, heads in kinds:
                 tasks = ceil_div(tokens, blocking.held) * (count // heads)
                 yield Launch.of(
-                    phase, blocking, tasks=tasks, numbers=(first, count), warps=blocking.warps, stages=blocking.stages
+                    phase, blocking, tasks=tasks, numbers=(first, count), **blocking.options
                 )
 
     def blocks(self, window: Value, size: int) -> Iterator[Block]:
@@ -95,11 +95,7 @@ class SampleKernel(Skeleton):
         found = masked_load(self._mask_rows(head, words) + tokens, live)
         return unpack(found, int(not transposed), [keys, queries.size] if transposed else [queries.size, keys])
 
-    def earlier_keys(self, block: Block, size: int, step: int) -> Iterator[tuple[Value, Rows, Value | None]]:
-        """For a block of queries, a loop over its keys: their first position, their rows, and which are visible."""
-        for index in loop(0, block.position // step):
-            yield index * step, block.rows(index * step, step, whole=True), None
-        stop = tl.minimum(block.position + size, block.length)
-        for index in loop(block.position // step, ceil_div(stop, step), num_stages=1):
-            visible = (index * step + tl.arange(0, step))[None, :] <= (block.position + tl.arange(0, size))[:, None]
-            yield index * step, block.rows(index * step, step), visible
+    def earlier_keys(self, block: Block, size: int, step: int) -> Iterator[tuple[Value, Rows, Causal]]:
+        """For a block of queries, a loop over its keys: their first position and their rows."""
+        for index in loop(0, ceil_div(tl.minimum(block.position + size, block.length), step)):
+            yield index * step, block.rows(index * step, step), Causal.of(block.position, size, index * step, step)

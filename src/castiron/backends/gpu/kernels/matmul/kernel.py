@@ -111,7 +111,7 @@ class MatmulKernel(Skeleton):
                 for each in zip(self._parts, widths, strict=True)
             )
             tasks = tuple(ceil_div(self._covered(part), width) for part, width in zip(self._parts, widths, strict=True))
-            yield Launch(Code(phases, self._vector.warps, early=True), tasks)
+            yield Launch(Code(phases, self._vector.warps, early=True, contracts=True), tasks)
         elif any(rows):
             grade = max(self._grade(sizes), 16)
             choice, staged = self._choices[grade], self._staged[grade]
@@ -119,7 +119,7 @@ class MatmulKernel(Skeleton):
             chosen = list(zip(self._parts, choice.tilings, rows, strict=True))
             phases = tuple((self._trace, part, tiling, tuple(staged.items())) for part, tiling, _ in chosen)
             tasks = tuple(tiling.splits * tiling.tiles(count, self._covered(part)) for part, tiling, count in chosen)
-            yield Launch(Code(phases, choice.warps, choice.stages, choice.resident), tasks)
+            yield Launch(Code(phases, choice.warps, choice.stages, choice.resident, choice.crowd), tasks)
             if (splits := choice.tilings[0].splits) > 1:
                 yield from row_launches(list(self._finishes.values()), sizes, numbers=(splits,))
             else:

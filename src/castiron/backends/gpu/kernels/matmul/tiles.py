@@ -7,7 +7,7 @@ from castiron.backends.gpu.kernels.matmul.parts import THIN, Operand, Part, Prod
 from castiron.backends.gpu.kernels.matmul.tilings import Tiling
 from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
 from castiron.backends.gpu.kernels.rows import ColumnSums
-from castiron.backends.gpu.maths import dot
+from castiron.backends.gpu.maths import dot, prefetch
 from castiron.backends.gpu.source import Index, Value, Variable, ceil_div, loop, power_of_two, split, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile, holds_heads
 from castiron.ir.dims import fixed
@@ -15,7 +15,7 @@ from castiron.ir.dtypes import BF16, DType
 
 _BAND = 16  # Tiles down. Programs that run together cover a patch of the result, and so share their operands.
 SLICE = 64  # Columns that the epilogue takes at once, so that its own operands fit in the registers.
-FLATTEN, DESCRIPTORS = True, True
+FLATTEN, DESCRIPTORS, PREFETCH, COPY_OUT, MIXED = True, True, True, False, True
 
 
 class _Factor:
@@ -81,11 +81,39 @@ class TileLoop:
         down, across = ceil_div(self._rows, tiling.rows), self._across
         # With one loop, the next tile's first loads can start before this one's epilogue.
         flat = FLATTEN and sum(self._is_loop(products[0]) for products in part.loops) == 1 and tiling.splits == 1
+        made = {name for node in part.epilogue for name in node.outputs} | {each.result for each in part.products}
+        shape = part.rows, part.columns
+        self._mixed = (
+            MIXED
+            and len(
+                {
+                    frame.forms[name].dtype
+                    for node in part.epilogue
+                    for name in node.inputs + node.outputs
+                    if name in frame.kernel.operands and frame.forms[name].shape == shape
+                }
+            )
+            > 1
+        )
+        size = min(tiling.columns, max(SLICE, self._head))
+        outs = {
+            name: tl.make_tensor_descriptor(
+                frame[name], [self._rows, pitch(frame.forms[name])], [pitch(frame.forms[name]), 1], [tiling.rows, size]
+            )
+            for name in frame.kernel.writes
+            if COPY_OUT
+            and name in made
+            and frame.forms[name].shape == shape
+            and tiling.splits == 1
+            and tiling.rows > 64
+        }
         for task in tasks(flatten=flat):
             piece, index = (task // (down * across), task % (down * across)) if tiling.splits > 1 else (0, task)
             band, within = index // (_BAND * across) * _BAND, index % (_BAND * across)
             height = tl.minimum(down - band, _BAND)
             row, first = band + within % height, within // height * tiling.columns
+            if PREFETCH and tiling.splits == 1 and max(tiling[:2]) > THIN:
+                self._prefetch(row * tiling.rows, first)
             sums = self._multiply(row * tiling.rows, first, piece)
             rows = Rows.span(row * tiling.rows, tiling.rows, self._rows)
             for columns, values in self._slices(first, sums):
@@ -97,9 +125,24 @@ class TileLoop:
                 program = RowProgram(frame, part.epilogue, Tile(rows, columns))
                 program.give(part.results(values))
                 program.load_inputs(only_steady=False)
-                program.store()
+                program.store(
+                    {
+                        name: (lambda value, d=d: d.store([row * tiling.rows, columns.first], value))
+                        for name, d in outs.items()
+                    }
+                )
                 for node in column_sums.nodes:
                     column_sums.put(node, row, columns, program.terms(node))
+
+    def _prefetch(self, top: Value, first: Value) -> None:
+        """The epilogue's own operands then arrive while the products run."""
+        frame, part, tiling = self._frame, self._part, self._tiling
+        rows = tl.minimum(top + tl.arange(0, tiling.rows), self._rows - 1)[:, None]
+        for name in dict.fromkeys(name for node in part.epilogue for name in node.inputs):
+            if name in frame.kernel.reads and frame.forms[name].shape == (part.rows, part.columns):
+                line = min(128 // frame.forms[name].dtype.item.itemsize, tiling.columns)
+                columns = tl.minimum(first + tl.arange(0, tiling.columns // line) * line, part.columns - 1)
+                prefetch(frame.target, frame.row(name, rows) + columns[None, :])
 
     def _multiply(self, top: Value, first: Value, piece: Index) -> dict[str, Value]:
         frame, tiling = self._frame, self._tiling
@@ -138,5 +181,5 @@ class TileLoop:
             ]
             pieces = [{name: pair[side] for name, pair in piece.items()} for piece in halves for side in (0, 1)]
         for index, piece in enumerate(pieces):
-            columns = Columns.span(first + index * size, size, self._part.columns, self._head)
+            columns = Columns.span(first + index * size, size, self._part.columns, self._head, self._mixed)
             yield columns._replace(reach=max(columns.reach, self._across * self._tiling.columns)), piece

@@ -40,6 +40,7 @@ class Choice(NamedTuple):
     warps: int
     stages: int
     resident: int = 0
+    crowd: int = 1
 
 
 class _Shape(NamedTuple):
@@ -58,6 +59,7 @@ WIDE_SHAPES = [
     _Shape(64, 64, 4, 4, 3, 0.5),
 ]
 WIDE_SPLITS = (1, 2, 3, 4, 6, 8)
+PERSIST = 1
 _DEPTH = 64
 _TILE_OVERHEAD = 256  # Starting and ending a tile takes as long as this much more depth.
 # In multiplications on one processor: a partial sum's trip through memory, and the launch that adds them.
@@ -85,7 +87,7 @@ def choose(target: Target, problems: Sequence[Problem]) -> Choice:
     options = [(shape, splits) for shape in shapes or WIDE_SHAPES[-1:] for splits in WIDE_SPLITS]
     shape, splits = min(options, key=lambda option: cost(*option))
     resident = shape.resident if target.has_copy_engine else 0
-    return Choice(tuple(_fitted(each, shape, splits) for each in problems), shape.warps, shape.stages, resident)
+    return Choice(tuple(_fitted(each, shape, splits) for each in problems), shape.warps, shape.stages, resident * PERSIST, shape.resident)
 
 
 def _side(size: int, most: int) -> int:

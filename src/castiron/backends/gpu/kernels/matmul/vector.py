@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from castiron.backends.gpu.frame import Frame, Tasks
-from castiron.backends.gpu.kernels.matmul.parts import Part
+from castiron.backends.gpu.kernels.matmul.parts import Part, Product
 from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
 from castiron.backends.gpu.maths import await_earlier
 from castiron.backends.gpu.source import Value, power_of_two, tl
@@ -12,14 +12,16 @@ from castiron.ir.dims import fixed
 from castiron.ir.graph import Node
 
 
+def _whole_row(frame: Frame, product: Product, computed: bool) -> Columns:
+    mixed = computed or frame.forms[product.left.name].dtype != frame.forms[product.right.name].dtype
+    return Columns.span(0, power_of_two(fixed(product.depth)), fixed(product.depth), mixed=mixed)
+
+
 def trace_vector(tasks: Tasks, frame: Frame, prologue: Sequence[Node], part: Part, size: int) -> None:
     """A program asks for all its weights while the kernel before it still runs, and computes the prologue itself."""
     for task in tasks():
         row, columns = Rows.one(0), Columns.span(task * size, size, part.columns, turned_head(part.epilogue))
-        spans = {
-            each.left.name: Columns.span(0, power_of_two(fixed(each.depth)), fixed(each.depth))
-            for each in part.products
-        }
+        spans = {each.left.name: _whole_row(frame, each, bool(prologue)) for each in part.products}
         tiles = {each: Tile(columns.as_rows(part.columns), spans[each.left.name]) for each in part.products}
         weights = {
             each: frame.fetch(each.right.name, tile, eviction_policy="evict_first")
