@@ -32,7 +32,7 @@ def _print_logits(text: str) -> None:
             judge = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             exact = judge(torch.tensor([ids])).logits[0].double()
         f32, *smaller = (
-            torch.tensor(castiron.load(folder, weights=weights).logits(ids)).double()
+            torch.tensor(castiron.load(folder, "cpu", weights).logits(ids)).double()
             for weights in ("f32", "bf16", "q8_0")
         )
         divergences = [(exact.softmax(1) * (exact.log_softmax(1) - each.log_softmax(1))).sum(1) for each in smaller]
@@ -46,31 +46,35 @@ def _print_gradients(text: str) -> None:
         folder = model.folder()
         ids = castiron.load_tokenizer(folder).encode(text)[:TOKENS]
         samples = [ids[:FIRST_SAMPLE], ids[FIRST_SAMPLE:]]
-        exact = _pytorch_gradients(folder, samples, autocast=False)
-        errors = [_error(_our_gradients(folder, samples, precision), exact) for precision in ("f32", "bf16")]
-        errors.append(_error(_pytorch_gradients(folder, samples, autocast=True), exact))
+        exact = pytorch_gradients(folder, samples, autocast=False)
+        errors = [gradient_error(our_gradients(folder, samples, precision), exact) for precision in ("f32", "bf16")]
+        errors.append(gradient_error(pytorch_gradients(folder, samples, autocast=True), exact))
         print_cells([model.name, *(f"{error:.2e}" for error in errors)])
 
 
-def _our_gradients(folder: Path, samples: list[list[int]], precision: str) -> Gradients:
-    trainer = castiron.Trainer(folder, batch_tokens=TOKENS, precision=precision, dropout=0, device="cpu")
+def our_gradients(folder: Path, samples: list[list[int]], precision: str, device: str = "cpu") -> Gradients:
+    trainer = castiron.Trainer(folder, batch_tokens=TOKENS, precision=precision, dropout=0, device=device)
     trainer.step(samples)
-    return {name: torch.from_numpy(gradient) for name, gradient in trainer.gradients().items()}
+    return {
+        name.removeprefix("transformer."): torch.from_numpy(gradient) for name, gradient in trainer.gradients().items()
+    }
 
 
-def _pytorch_gradients(folder: Path, samples: list[list[int]], autocast: bool) -> Gradients:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()  # So no dropout.
+def pytorch_gradients(folder: Path, samples: list[list[int]], autocast: bool, device: str = "cpu") -> Gradients:
+    model = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).eval()
+    )  # So no dropout.
     predicted = sum(len(sample) - 1 for sample in samples)
     for sample in samples:
-        ids = torch.tensor([sample])
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        ids = torch.tensor([sample], device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
             loss = model(ids, labels=ids, num_items_in_batch=predicted, use_cache=False).loss
         loss.backward()
     # GPT-2's checkpoint has no such prefix.
-    return {name.removeprefix("transformer."): parameter.grad for name, parameter in model.named_parameters()}
+    return {name.removeprefix("transformer."): parameter.grad.cpu() for name, parameter in model.named_parameters()}
 
 
-def _error(found: Gradients, exact: Gradients) -> float:
+def gradient_error(found: Gradients, exact: Gradients) -> float:
     assert found.keys() == exact.keys()
     distance = math.hypot(*((found[name] - exact[name]).double().norm() for name in exact))
     return distance / math.hypot(*(gradient.double().norm() for gradient in exact.values()))

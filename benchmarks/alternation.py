@@ -38,11 +38,23 @@ class Worker:
 
     def __init__(self, name: str, process: psutil.Process, pipe: Connection, repeats: int) -> None:
         self._name, self._process, self._pipe, self._repeats = name, process, pipe, repeats
-        self._answer()  # That it is ready.
+        self._ready = False
+
+    def wait(self) -> "Worker":
+        """Until it has set up. Several can do that side by side."""
+        self._ready = self._ready or self._answer()
+        return self
 
     def __call__(self) -> float:
-        self._process.resume()
-        self._pipe.send(self._repeats)
+        return self._ask(self._repeats)
+
+    def device_bytes(self) -> int:
+        """What its timer's `device_bytes` says."""
+        return self._ask("device_bytes")
+
+    def _ask(self, request: int | str) -> Any:
+        self.wait()._process.resume()
+        self._pipe.send(request)
         return self._answer()
 
     def peak_bytes(self) -> int:
@@ -60,7 +72,9 @@ class Worker:
 
 
 @contextmanager
-def isolated(make_timer: Callable[..., Timer], *arguments: Any, repeats: int = 1) -> Iterator[Worker]:
+def isolated(
+    make_timer: Callable[..., Timer], *arguments: Any, repeats: int = 1, wait: bool = True
+) -> Iterator[Worker]:
     """`make_timer(*arguments)` in a process of its own. Each call gives the median of `repeats`."""
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
@@ -68,7 +82,8 @@ def isolated(make_timer: Callable[..., Timer], *arguments: Any, repeats: int = 1
     process.start()
     far.close()
     try:
-        yield Worker(f"{make_timer.__module__}.{make_timer.__name__}", psutil.Process(process.pid), near, repeats)
+        worker = Worker(f"{make_timer.__module__}.{make_timer.__name__}", psutil.Process(process.pid), near, repeats)
+        yield worker.wait() if wait else worker
     finally:
         process.kill()
         process.join()
@@ -77,8 +92,10 @@ def isolated(make_timer: Callable[..., Timer], *arguments: Any, repeats: int = 1
 def _serve(pipe: Connection, make_timer: Callable[..., Timer], arguments: Sequence[Any]) -> None:
     timer = make_timer(*arguments)
     pipe.send("ready")
-    while repeats := pipe.recv():
-        pipe.send(statistics.median(timer() for _ in range(repeats)))
+    while request := pipe.recv():
+        pipe.send(
+            getattr(timer, request) if isinstance(request, str) else statistics.median(timer() for _ in range(request))
+        )
 
 
 def time_first_byte(command: Sequence[str], environment: Mapping[str, str] | None = None) -> float:

@@ -78,7 +78,7 @@ def main() -> None:
 def _measure(step: Step, cases: Sequence[Case], peers: Sequence[str], threads: int, rounds: int) -> dict[str, Result]:
     folder = step.model.folder()
     sides = {case.name: (load_ours, case.recompute) for case in cases}
-    sides |= {peer: (load_pytorch, peer == "compiled") for peer in peers}
+    sides |= {peer: (load_pytorch, "default" if peer == "compiled" else None) for peer in peers}
     with ExitStack() as stack:
         workers = {
             name: stack.enter_context(isolated(load, folder, step, threads, variant, repeats=step.repeats))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,8 @@ class Step:
     lora_rank: int | None = None
     precision: str = "bf16"
     repeats: int = 1  # In each round, for work that is too brief to time once.
+    device: str = "cpu"
+    in_a_row: int = 1  # Steps in one timing, so that the host can prepare each while a GPU runs the one before.
 
     @property
     def tokens(self) -> int:
@@ -43,19 +46,23 @@ def load_ours(folder: Path, step: Step, threads: int, recompute: bool) -> Timer:
     import castiron
 
     work = dict(precision=step.precision, lora_rank=step.lora_rank, lr=_LR, clip=_CLIP, recompute=recompute)
-    trainer = castiron.Trainer(folder, batch_tokens=step.tokens, device="cpu", threads=threads, **work)
+    trainer = castiron.Trainer(folder, batch_tokens=step.tokens, device=step.device, threads=threads, **work)
     batches = step.batches(trainer.config.vocab)
 
     def timer() -> float:
-        samples = next(batches)
+        steps, done = list(islice(batches, step.in_a_row)), trainer.steps
         start = time.perf_counter()
-        trainer.step(samples)
-        return time.perf_counter() - start
+        for samples in steps:
+            trainer.step(samples)
+        assert trainer.steps == done + len(steps)  # Reading this waits for the last update.
+        return (time.perf_counter() - start) / len(steps)
 
+    timer.device_bytes = trainer.plan.total_bytes
     return timer
 
 
-def load_pytorch(folder: Path, step: Step, threads: int, compiled: bool) -> Timer:
+def load_pytorch(folder: Path, step: Step, threads: int, mode: str | None) -> Timer:
+    """`mode` is that of `torch.compile`, or None to run eagerly."""
     import torch
     import transformers
 
@@ -76,23 +83,31 @@ def load_pytorch(folder: Path, step: Step, threads: int, compiled: bool) -> Time
         model = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
         # Or PEFT widens each adapter's input to f32, only for autocast to narrow it again.
         tuning = peft.helpers.disable_input_dtype_casting
-    model.train()
+    model.to(step.device).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=_LR, weight_decay=0, fused=True)
-    forward = torch.compile(model) if compiled else model
+    forward = torch.compile(model, mode=mode) if mode else model
 
     def timer() -> float:
-        inputs = {name: torch.tensor(rows) for name, rows in pack(next(batches)).items()}
+        steps = [pack(samples) for samples in islice(batches, step.in_a_row)]
+        steps = [{name: torch.tensor(rows, device=step.device) for name, rows in each.items()} for each in steps]
         with tuning(model):
             start = time.perf_counter()
-            with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-                loss = forward(**inputs, use_cache=False).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(trained, _CLIP)
-            optimizer.step()
-            optimizer.zero_grad()
-            return time.perf_counter() - start
+            for inputs in steps:
+                with torch.autocast(step.device, torch.bfloat16, enabled=mixed):
+                    loss = forward(**inputs, use_cache=False).loss
+                loss.backward()
+                torch.nn.utils.clip_grad_norm_(trained, _CLIP)
+                optimizer.step()
+                optimizer.zero_grad()
+            torch.get_device_module(step.device).synchronize()
+            return (time.perf_counter() - start) / len(steps)
 
+    if step.device == "cuda":
+        timer()  # Compiles, while the other sides do.
+        torch.cuda.reset_peak_memory_stats()
+        timer()
+        timer.device_bytes = torch.cuda.max_memory_allocated()
     return timer
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from castiron.ir.dtypes import Array, DType
-from castiron.ir.formula import NUMPY, Expr, Formula, from_bits, trace
+from castiron.ir.formula import NUMPY, Expr, Formula, to_float, trace
 
 
 class Field(NamedTuple):
@@ -47,9 +47,7 @@ class BlockFormat:
     def decoder(self) -> Formula:
         def decode(*fields: Expr) -> list[Expr]:
             scale, *words = self.unpack(*fields)
-            # As the low byte of 2^23, a code needs no conversion, which is a slow instruction on a GPU.
-            biased = (from_bits((word ^ 0x80808080) >> shift & 0xFF | 0x4B000000) for word in words for shift in _BYTES)
-            return [scale * (code - (2.0**23 + 128)) for code in biased]
+            return [scale * (to_float((word >> shift & 0xFF) ^ 0x80) - 128.0) for word in words for shift in _BYTES]
 
         return trace(decode, len(self.fields))
 

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import astuple
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from castiron.generate.pages import PagePool
 from castiron.generate.scheduler import Chunk, Request, Scheduler
 from castiron.ir.dtypes import Array
-from castiron.models.buffers import CACHE_TOKENS, OUTPUTS, SEATS, SEQUENCES, TOKENS
+from castiron.models.buffers import CACHE_TOKENS, CONTEXT, OUTPUTS, SEATS, SEQUENCES, TOKENS
 from castiron.primitives import LAST_DRAWN, PAGE_TOKENS, Setting
 from castiron.runtime.program import Program
 
@@ -43,6 +44,7 @@ class Engine:
         self._token_ids, self._positions, self._seats, self._first_rows, self._output_rows = (
             program.input(name).data for name in ("token_ids", "positions", "seats", "first_rows", "output_rows")
         )
+        self._counting = np.arange(program.compiled.bounds[CONTEXT], dtype=np.int32).data
         seats, words = program.compiled.plan.buffers["allowed"].shape
         allowed = np.packbits(np.arange(32 * words) < known_ids, bitorder="little").view(np.int32)
         program.write("allowed", np.broadcast_to(allowed, (seats, words)))
@@ -113,9 +115,12 @@ class Engine:
             request, start, stop, wanted = chunk
             self._update_seat(chunk)
             self._first_rows[index] = tokens
-            for position, token in enumerate(request.tokens[start:stop] or [LAST_DRAWN], start):
-                self._token_ids[tokens], self._positions[tokens], self._seats[tokens] = token, position, request.seat
-                tokens += 1
+            rows, tokens = slice(tokens, tokens + stop - start), tokens + stop - start
+            self._token_ids[rows] = array("i", request.tokens[start:stop] or [LAST_DRAWN])
+            self._positions[rows], self._seats[rows] = (
+                self._counting[start:stop],
+                array("i", [request.seat]) * (stop - start),
+            )
             for row in range(tokens - wanted, tokens):
                 self._output_rows[outputs] = row
                 outputs += 1

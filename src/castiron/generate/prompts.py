@@ -74,7 +74,9 @@ class Prompter:
 
     def check(self, ids: Any) -> list[int]:
         listed = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not isinstance(listed, list | tuple | range) or not all(isinstance(i, int | np.integer) for i in listed):
+        if not isinstance(listed, list | tuple | range) or not all(
+            issubclass(kind, int | np.integer) for kind in set(map(type, listed))
+        ):
             raise CastironError("A prompt must be a string, a flat list of token ids or a list of chat messages.")
         if not listed:
             raise CastironError("The prompt is empty. Give at least one token.")
@@ -83,7 +85,7 @@ class Prompter:
         if not 0 <= min(listed) <= max(listed) < self.vocab:
             stray = min(listed) if min(listed) < 0 else max(listed)
             raise CastironError(f"The prompt holds the id {stray}, and this model's ids are 0 to {self.vocab - 1}.")
-        return [int(token) for token in listed]
+        return list(map(int, listed))
 
     def _check_characters(self, count: int) -> None:
         if count > self.context * _MOST_CHARACTERS_A_TOKEN:

@@ -1,7 +1,7 @@
 """The rules that every graph keeps, checked after tracing and after each pass."""
 
 from castiron.ir.buffers import BufferSpec, Role
-from castiron.ir.dtypes import BF16, F32
+from castiron.ir.dtypes import BF16, F16, F32
 from castiron.ir.graph import Graph, GraphError, require
 
 _GIVEN = (Role.INPUT, Role.WEIGHT, Role.GRAD, Role.STATE)  # They hold values before the first node runs.
@@ -21,7 +21,7 @@ def verify(graph: Graph) -> None:
             spec = graph.buffers[name]
             given = spec.role in (Role.INPUT, Role.WEIGHT) and spec.alias_of is None
             require(name not in defined and not given, "written twice", spec)
-            rounded = (dtype, spec.dtype, spec.role) == (F32, BF16, Role.ACTIVATION)
+            rounded = (dtype, spec.role) == (F32, Role.ACTIVATION) and spec.dtype in (BF16, F16)
             require(
                 spec.shape == shape and (spec.dtype == dtype or rounded),
                 f"{node.op.name} gives {dtype}{list(shape)}",

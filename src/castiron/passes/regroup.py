@@ -139,6 +139,8 @@ class _Regrouping:
         if _products(guest):
             users = [user for name in guest.writes for user in self._readers[name]]
             return int(bool(products) and len(users) == 1 and users[0] in host.nodes and users[0].op == _ADD), False
+        if len(totals) == len(nodes):  # They save only launches.
+            return 1, False
         shared = set(guest.operands) & set(host.operands) - factors
         return sum(
             self._specs[name].shape in shapes and len(self._specs[name].shape) == 2 for name in shared

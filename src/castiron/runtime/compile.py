@@ -55,19 +55,19 @@ def compile(
     guard: bool = False,
     layer_names: Collection[str] = (),
 ) -> Compiled:
-    graph = _for_training(graph, training) if training else lower_precision(narrow(graph))
     tiled = backend.traits.tiled
+    graph = _for_training(graph, training, tiled) if training else lower_precision(narrow(graph), tiled=tiled)
     graph = unpack_operands(graph) if tiled else graph
     verify(graph)
     schedule = backend.lower(regroup(fuse(graph)) if tiled else fuse(graph), bounds)
     return Compiled(backend, schedule, plan(schedule, bounds, ALIGNMENT * guard, layer_names), bounds, guard)
 
 
-def _for_training(forward: Graph, training: Training) -> Graph:
+def _for_training(forward: Graph, training: Training, tiled: bool) -> Graph:
     graph, gradients = backward(forward, training.weights, training.losses, training.scale)
-    graph = lower_precision(pack_operands(graph, training.weights, training.dtype), saved_too=training.dtype == BF16)
+    graph = lower_precision(pack_operands(graph, training.weights, training.dtype), training.dtype == BF16, tiled)
     graph = recompute(graph, whole_layers=training.recompute)
-    evaluation = lower_precision(pack_operands(training.evaluation, training.weights, training.dtype))
+    evaluation = lower_precision(pack_operands(training.evaluation, training.weights, training.dtype), tiled=tiled)
     renamed: dict[str, str] = {}
     for node in evaluation.nodes:
         graph.repeat(node._replace(segment=EVALUATE), evaluation.buffers, f".{EVALUATE}", renamed)

@@ -65,7 +65,13 @@ def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
     if missing := sorted(keys.keys() - entries.keys(), key=lambda each: -len(each.source)):
         import triton
 
-        with _COMPILING, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        with (
+            _COMPILING,
+            tempfile.TemporaryDirectory() as folder,
+            triton.knobs.cache.scope(),
+            triton.knobs.compilation.scope(),
+        ):
+            triton.knobs.compilation.disable_line_info = True
             triton.knobs.cache.dir = folder  # One cache is enough, and ours checks its entries.
             with ThreadPoolExecutor(default_threads()) as pool:
                 for each, binary in zip(missing, pool.map(functools.partial(_compile, target), missing), strict=True):

@@ -8,16 +8,21 @@ from castiron import formats
 from castiron.backends import Arena
 from castiron.backends.gpu.compiler import Routine
 from castiron.backends.gpu.device import Call, Device
-from castiron.backends.gpu.frame import HASTY, SITE, TABLE, Code, Launch, pitch
+from castiron.backends.gpu.frame import SITE, TABLE, Code, Launch, pitch
 from castiron.backends.gpu.kernels.convert import SOURCE, WEIGHT, conversion
 from castiron.backends.gpu.lowering import lower_kernels
+from castiron.backends.gpu.maths import HASTY
 from castiron.backends.signature import Form
 from castiron.ir.dims import Dim, Sizes
 from castiron.ir.dtypes import Array
 from castiron.ir.schedule import Schedule
 
 _MOST_GRAPHS = 256
-HASTY_ROWS = 64  # With no more rows than this, kernels are so brief that each lets the next one start at once.
+HASTES = {
+    1: 2,
+    64: 0,
+    2**40: 0,
+}  # With no more rows than this, kernels are so brief that each lets the next one start at once.
 
 Values = Mapping[Hashable, int]  # What a routine's arguments stand for.
 
@@ -111,7 +116,7 @@ class GpuProgram:
         }
         self._launcher.load(launch for each in launches.values() for launch in each)
         rows = [sizes[index][dim] for index in kernels for dim in self._kernels[index].rows]
-        hasty = int(max(rows, default=HASTY_ROWS + 1) <= HASTY_ROWS)
+        hasty = next(haste for most, haste in HASTES.items() if max(rows, default=2**40) <= most)
 
         def call(index: int, launch: Launch) -> Call:
             table = self._table(index, launch) if launch.table else 0

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from castiron.backends.gpu.maths import (
     ELEMENT_NAMES,
+    HASTY,
     await_earlier,
     convert,
     evaluate,
     interleave,
     let_next_start,
     narrow,
+    scaled_bytes,
 )
 from castiron.backends.gpu.source import Body, Index, Value, argument, both, loop, tl, tracing, when
 from castiron.backends.gpu.target import Target
@@ -23,7 +25,7 @@ from castiron.ir.dims import Extent, Shape, Sizes, fixed, round_up, substitute, 
 from castiron.ir.dtypes import F32, DType
 
 # Arguments other than buffers, sizes and a launch's own numbers.
-SITE, HASTY, TABLE = "site", "hasty", "table"
+SITE, TABLE = "site", "table"
 
 Tasks = Callable[..., Iterator[Value]]  # Loops over a program's share of a phase's tasks. Takes the hints of `loop`.
 Phase = tuple[Any, ...]  # A function of `Tasks` that traces code, and its further arguments.
@@ -62,7 +64,7 @@ def number(index: int) -> Value:
 def trace_code(code: Code, target: Target) -> Body:
     with tracing() as body:
         if target.overlaps_launches:
-            with when(argument(HASTY) > 0):
+            with when(argument(HASTY) > 1):
                 let_next_start()
         if not code.early:
             await_earlier(target)
@@ -89,7 +91,7 @@ def _tasks(code: Code, before: Index, count: Value) -> Tasks:
 
 
 def pitch(form: Form) -> int:
-    """The values from one row to the next. A float's padding holds zeros."""
+    """The values from one row to the next. Padding holds zeros."""
     return round_up(form.width, form.layout.run) if form.layout else form.width
 
 
@@ -105,6 +107,7 @@ class Frame:
     def __init__(self, target: Target, signature: Signature, bounds: Sizes, steady: Collection[str] = ()) -> None:
         self.target, self.kernel, self.forms = target, signature.kernel, dict(signature.forms)
         self.bounds, self.steady, self.scratch = bounds, steady, dict[str, Role]()
+        self.companions: dict[str, str] = {}  # Scratch that lives on with an operand, for the kernels that read that.
 
     def reserve(self, name: str, shape: Shape, dtype: DType = F32, layout: Panels | None = None) -> str:
         self.forms[name], self.scratch[name] = Form(shape, dtype, layout), Role.SCRATCH
@@ -136,38 +139,45 @@ class Frame:
         """Issue the loads of a tile, with zeros beyond the matrix. Calling the result converts it to `dtype`."""
         form = self.forms[name]
         if form.dtype in BLOCK_FORMATS:
-            return self._fetch_blocks(name, tile, dtype, **hints)
+            return self._fetch_blocks(name, tile, dtype)
         inside = tile.inside(pitch(form)) if len(form.shape) > 1 else tile.columns.inside(form.width)
         stored = masked_load(self.row(name, tile.rows.indices) + tile.columns.indices, inside, **hints)
         return lambda: convert(self.target, stored, form.dtype, dtype)
 
-    def _fetch_blocks(self, name: str, tile: Tile, dtype: DType, **hints: Any) -> Callable[[], Value]:
-        form, (rows, columns) = self.forms[name], tile
-        format, size = BLOCK_FORMATS[form.dtype], form.dtype.block
-        assert columns.first is not None
-        blocks = (columns.first // size + tl.arange(0, columns.size // size))[None, :]
-        inside = both(rows.live, blocks < form.width // size if form.width < columns.reach else None)
-        start = self.row(name, rows.indices)
-        # Hiding the alignment gives each thread one block of many rows, which then share its part of the other factor.
-        count = pitch(form) // size
-        addresses = [tl.multiple_of(field_address(start, each, count, blocks), [2, 2]) for each in format.fields]
-        fields = [masked_load(each, inside, **hints) for each in addresses]
+    def _fetch_blocks(self, name: str, tile: Tile, dtype: DType) -> Callable[[], Value]:
+        fields = self.load_fields(name, *self.field_addresses(name, tile))
 
         def decode() -> Value:
-            # A load that never happens. Triton lays a product out like its latest load, which must not be the vector's.
-            last = tl.load(addresses[0], mask=blocks < 0 - tl.program_id(0), other=fields[0]) if hints else fields[0]
-            pairs = zip([last, *fields[1:]], format.fields, strict=True)
-            values = evaluate(format.decoder, *(item.to(tl.float32) if kind.is_half else item for item, kind in pairs))
+            scale, *words = evaluate(BLOCK_FORMATS[self.forms[name].dtype].unpacker, *fields)
+            values = [value for word in words for value in scaled_bytes(self.target, word, scale)]
             return narrow(self.target, tl.reshape(interleave(values), tile.shape), dtype)
 
         return decode
+
+    def field_addresses(self, name: str, tile: Tile) -> tuple[list[Value], Value | None]:
+        """For each field of a block format, [rows, blocks]; and their mask."""
+        form, (rows, columns), size = self.forms[name], tile, self.forms[name].dtype.block
+        assert columns.first is not None
+        start, blocks = (
+            self.row(name, rows.indices),
+            (columns.first // size + tl.arange(0, columns.size // size))[None, :],
+        )
+        addresses = [
+            field_address(start, each, pitch(form) // size, blocks) for each in BLOCK_FORMATS[form.dtype].fields
+        ]
+        return addresses, both(rows.live, blocks < pitch(form) // size if pitch(form) < columns.reach else None)
+
+    def load_fields(self, name: str, addresses: list[Value], inside: Value | None, **hints: Any) -> list[Value]:
+        stored = [masked_load(each, inside, **hints) for each in addresses]
+        kinds = BLOCK_FORMATS[self.forms[name].dtype].fields
+        return [item.to(tl.float32) if kind.is_half else item for item, kind in zip(stored, kinds, strict=True)]
 
     def load(self, name: str, tile: Tile, dtype: DType = F32, **hints: Any) -> Value:
         return self.fetch(name, tile, dtype, **hints)()
 
     def store(self, name: str, tile: Tile, floats: Value) -> None:
         form = self.forms[name]
-        if pitch(form) > form.width:
+        if pitch(form) > form.width and tile.columns.reach > form.width:
             floats = tl.where(tile.columns.indices < form.width, floats, 0.0)
         addresses = tl.broadcast_to(self.row(name, tile.rows.indices) + tile.columns.indices, tile.shape)
         tl.store(addresses, narrow(self.target, floats, form.dtype), mask=tile.inside(pitch(form)))

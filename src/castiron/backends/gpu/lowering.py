@@ -59,19 +59,12 @@ def lower(target: Target, schedule: Schedule, bounds: Sizes) -> Schedule:
     for kernel, lowered in zip(
         schedule.kernels, lower_kernels(target, Schedule(graph, schedule.kernels), bounds), strict=True
     ):
-        frame, scope = lowered.skeleton.frame, graph.buffers[kernel.name].scope
-        scratch = [
-            BufferSpec(
-                f"{kernel.name}_{name}",
-                role,
-                tuple(substitute(each, lowered.dims) for each in form.shape),
-                form.dtype,
-                scope,
-            )
-            for name, role in frame.scratch.items()
-            for form in [frame.forms[name]]
-        ]
-        graph.declare(scratch)
+        frame, scratch = lowered.skeleton.frame, []
+        for name, role in frame.scratch.items():
+            owner = graph.buffers[lowered.buffers[frame.companions[name]] if name in frame.companions else kernel.name]
+            shape = tuple(substitute(each, lowered.dims) for each in frame.forms[name].shape)
+            scratch.append(BufferSpec(f"{owner.name}_{name}", role, shape, frame.forms[name].dtype, owner.scope))
+        graph.buffers.update({spec.name: spec for spec in scratch})
         kernels.append(kernel._replace(scratch=tuple(spec.name for spec in scratch)))
     return Schedule(graph, kernels)
 

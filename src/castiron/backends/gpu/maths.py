@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from castiron.backends.gpu.source import Term, Value, tl
+from castiron.backends.gpu.source import Term, Value, argument, split, tl, when
 from castiron.backends.gpu.target import Target
 from castiron.formats.bf16 import round_to_bf16
 from castiron.ir.dtypes import BF16, F16, F32, I32, DType
 from castiron.ir.formula import OPERATORS, Formula, Operations, trace
 
+HASTY = "hasty"
 LOG2_E = 1.4426950408889634
 NEVER = -1e30  # A score that loses to every other. Unlike minus infinity, it gives no NaN.
 
@@ -73,10 +74,17 @@ def keep_branch(target: Target) -> None:
         _instruction("mov.b32 $0, $1;", "=r,r", tl.program_id(0), tl.int32, pure=False)
 
 
-def prefetch(target: Target, addresses: Value) -> None:
-    """Bring their lines into the cache that all processors share."""
+def scaled_bytes(target: Target, word: Value, scale: Value) -> list[Value]:
+    """Four signed bytes times a scale that fits an f16. Placed within 2^15, a byte needs no slow conversion."""
+    biased, offset = word ^ 0x80808080, scale * -(2.0**15 + 128)
     if target.is_nvidia and not target.interpreted:
-        _instruction("prefetch.global.L2 [$1]; // $0", "=r,l", addresses, tl.int32, pure=False)
+        texts = (f"prmt.b32 $0, $1, 0x47000000, 0x74{index}4;" for index in range(4))
+        floats = [_instruction(text, "=r,r", biased, tl.uint32) for text in texts]
+    else:
+        floats = [(biased >> shift & 0xFF) << 8 | 0x47000000 for shift in range(0, 32, 8)]
+    values = [each.to(tl.float32, bitcast=True) for each in floats]
+    # The interpreter rounds the product within an fma.
+    return [(each - (2.0**15 + 128)) * scale if target.interpreted else tl.fma(each, scale, offset) for each in values]
 
 
 def narrow(target: Target, floats: Value, dtype: DType) -> Value:
@@ -95,16 +103,35 @@ def convert(target: Target, stored: Value, old: DType, new: DType) -> Value:
     return stored if old == new else narrow(target, widen(target, stored, old), new)
 
 
-def dot(target: Target, dtype: DType, left: Value, right: Value, sums: Value | None = None) -> Value:
-    """Of two matrices in `dtype`, with f32 sums. Six bf16 products give the precision of f32, and sooner."""
+def dot(target: Target, dtype: DType, left: Value, right: Value, sums: Value | None = None, terms: int = 6) -> Value:
+    """Of two matrices in `dtype`, with f32 sums. Six bf16 products give the precision of f32, and sooner; three give 16 bits."""
     if target.interpreted:
         return tl.dot(widen(target, left, dtype), widen(target, right, dtype), acc=sums, input_precision="ieee")
-    return tl.dot(left, right, acc=sums, input_precision="bf16x6" if dtype == F32 else None)
+    return tl.dot(left, right, acc=sums, input_precision=f"bf16x{terms}" if dtype == F32 else None)
 
 
 def interleave(values: Sequence[Value]) -> Value:
     """A power of two of values, along new last axes that count in their order."""
     return values[0] if len(values) == 1 else tl.join(interleave(values[::2]), interleave(values[1::2]))
+
+
+def deinterleave(values: Value, shape: list[int], count: int) -> list[Value]:
+    """Takes apart a last axis of `count`."""
+    if count == 1:
+        return [tl.reshape(values, shape)]
+    evens, odds = (deinterleave(each, shape, count // 2) for each in split(tl.reshape(values, [*shape, count // 2, 2])))
+    return [each for pair in zip(evens, odds, strict=True) for each in pair]
+
+
+def byte_dot(target: Target, shorts: Value, word: Value, half: int, total: Value) -> Value:
+    """Adds the products of a word's two 16-bit integers with the two bytes in one half of another."""
+    if target.is_nvidia and not target.interpreted:
+        text = f"dp2a.{('lo', 'hi')[half]}.s32.s32 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(text, "=r,r,r,r", [shorts, word, total], tl.int32, True, 1)
+    shorts, word = (each.to(tl.int32, bitcast=True) for each in (shorts, word))
+    return (
+        total + (shorts << 16 >> 16) * (word << 24 - 16 * half >> 24) + (shorts >> 16) * (word << 16 - 16 * half >> 24)
+    )
 
 
 def let_next_start() -> None:
@@ -115,3 +142,5 @@ def await_earlier(target: Target) -> None:
     """Until this, a kernel may read only what no kernel writes, and may write nothing."""
     if target.overlaps_launches:
         tl.extra.cuda.gdc_wait()
+        with when(argument(HASTY) > 0):
+            let_next_start()

@@ -16,17 +16,18 @@ def conversion(
 ) -> Launch:
     """Sizes are run-time numbers, so that one kernel serves all of a model's matrices."""
     rows, items = shape[0], shape[1] // new.block
-    numbers = rows * items, items, pitch // new.block, *strides
-    return Launch.of(_convert, target, old, new, tasks=ceil_div(rows * items, _ITEMS), numbers=numbers)
+    count = rows * (pitch // new.block)
+    numbers = count, items, pitch // new.block, *strides
+    return Launch.of(_convert, target, old, new, tasks=ceil_div(count, _ITEMS), numbers=numbers)
 
 
 def _convert(tasks: Tasks, target: Target, old: DType, new: DType) -> None:
     count, items, pitch, row_stride, column_stride = map(number, range(5))
     for task in tasks():
         indices = task * _ITEMS + tl.arange(0, _ITEMS)
-        row, item, live = indices // items, indices % items, indices < count
+        row, item, live = indices // pitch, indices % pitch, indices < count
         start = argument(SOURCE, ELEMENT_NAMES[old]) + row * row_stride + item * new.block * column_stride
-        values = [masked_load(start + column * column_stride, live) for column in range(new.block)]
+        values = [masked_load(start + column * column_stride, live & (item < items)) for column in range(new.block)]
         if new not in BLOCK_FORMATS:
             tl.store(
                 argument(WEIGHT, ELEMENT_NAMES[new]) + row * pitch + item, convert(target, values[0], old, new), live

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from castiron.backends.gpu.frame import Frame, Launch, Tasks
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.maths import LOG2_E, NEVER, widen
-from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, power_of_two, tl
+from castiron.backends.gpu.source import Value, Variable, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.ir.dims import Sizes
+from castiron.ir.dtypes import F32
 from castiron.ir.graph import Node
 from castiron.primitives import NO_TARGET, CrossEntropy
 
-BLOCK, WARPS = 8192, 16
+BLOCK, WARPS = 16384, 32
 
 
 def load_logits(frame: Frame, logits: str, tile: Tile, **hints: str) -> Value:
@@ -38,15 +39,32 @@ class LossKernel(Skeleton):
             if not isinstance(last.op, CrossEntropy):
                 self._differentiate(last, row, target, log_sum)
 
-    def _tile(self, row: Value, block: Value) -> Tile:
-        return Tile(Rows.one(row), Columns.span(block * self._block, self._block, self._vocab, mixed=True))
+    def _tiles(self, row: Value, backwards: bool = False) -> Iterator[Tile]:
+        """Only the last block needs a mask."""
+        whole, mixed = self._vocab // self._block, self.frame.forms[self._logits].dtype == F32
+        last = (
+            Columns.span(whole * self._block, self._block, self._vocab, mixed=mixed)
+            if self._vocab % self._block
+            else None
+        )
+        if last and backwards:
+            yield Tile(Rows.one(row), last)
+        for block in loop(0, whole) if whole else ():
+            first = (whole - 1 - block if backwards else block) * self._block
+            yield Tile(Rows.one(row), Columns.span(first, self._block, whole * self._block, mixed=mixed))
+        if last and not backwards:
+            yield Tile(Rows.one(row), last)
 
     def _measure(self, row: Value, target: Value) -> Value:
-        """Each run of four logits has its own peak, so that the loop needs no exchange between threads."""
-        frame, (losses, log_sums), runs = self.frame, self.node.outputs, max(self._block // 4, 1)
+        """Each thread's run of logits has its own peak, so that the loop needs no exchange between threads."""
+        frame, (losses, log_sums), runs = (
+            self.frame,
+            self.node.outputs,
+            max(self._block * self.frame.forms[self._logits].dtype.item.itemsize // 16, 1),
+        )
         peaks, sums = Variable(tl.full([runs], NEVER, tl.float32)), Variable(tl.zeros([runs], tl.float32))
-        for block in loop(0, ceil_div(self._vocab, self._block)):
-            logits = tl.reshape(load_logits(frame, self._logits, self._tile(row, block)), [runs, self._block // runs])
+        for tile in self._tiles(row):
+            logits = tl.reshape(load_logits(frame, self._logits, tile), [runs, self._block // runs])
             peak = tl.maximum(peaks.value, tl.max(logits, 1))
             fresh = tl.sum(tl.exp2((logits - peak[:, None]) * LOG2_E), 1)
             sums.value, peaks.value = sums.value * tl.exp2((peaks.value - peak) * LOG2_E) + fresh, peak
@@ -59,10 +77,9 @@ class LossKernel(Skeleton):
         return log_sum
 
     def _differentiate(self, node: Node, row: Value, target: Value, log_sum: Value) -> None:
-        frame, blocks = self.frame, ceil_div(self._vocab, self._block)
+        frame = self.frame
         scale = tl.where(target.eq(NO_TARGET), 0.0, tl.load(frame[node.inputs[3]]))
-        for back in loop(0, blocks):  # From the end, which was read last.
-            tile = self._tile(row, blocks - 1 - back)
+        for tile in self._tiles(row, backwards=True):  # From the end, which was read last.
             likelihoods = tl.exp2((frame.load(self._logits, tile, eviction_policy="evict_first") - log_sum) * LOG2_E)
             errors = tl.where(tile.columns.indices.eq(target), likelihoods - 1.0, likelihoods)
             frame.store(node.outputs[0], tile, errors * scale)

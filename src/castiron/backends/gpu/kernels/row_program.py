@@ -36,6 +36,7 @@ class RowProgram:
         self._makers = {name: node for node in nodes for name in node.outputs}
         self._exact: dict[str, Term] = {}  # Before they are rounded to their buffers' types.
         self._known: dict[str, Term] = {}
+        self._fetched: dict[str, Callable[[], Value]] = {}
         self._slots: dict[tuple[str, ...], Value] = {}
         self._turns: dict[str, list[Value]] = {}
         self._normalized: dict[tuple[str, Normalize], tuple[Value, Value]] = {}
@@ -56,8 +57,19 @@ class RowProgram:
                 self._slot(*node.inputs[2:])
             if isinstance(node.op, Rope) and ready(node.inputs[1]):
                 self._cos_and_sin(node)
-            for name in filter(ready, node.inputs if isinstance(node.op, Map | Normalize | Pack) else ()):
-                self.value(name)
+            for name in filter(
+                ready, node.inputs if isinstance(node.op, Map | Normalize | NormalizeGradient | Pack) else ()
+            ):
+                self._fetch(name)
+
+    def _fetch(self, name: str) -> Callable[[], Value]:
+        if name not in self._fetched:
+            if self._frame.forms[name].shape == SCALAR:
+                scalar = tl.load(self._frame[name])
+                self._fetched[name] = lambda: scalar
+            else:
+                self._fetched[name] = self._frame.fetch(name, self._tile)
+        return self._fetched[name]
 
     def value(self, name: str) -> Term:
         if name not in self._known:
@@ -67,26 +79,20 @@ class RowProgram:
                 if isinstance(value, Value):
                     value = widen(frame.target, narrow(frame.target, value, form.dtype), form.dtype)
             else:
-                value = tl.load(frame[name]) if form.shape == SCALAR else frame.load(name, self._tile)
+                value = self._fetch(name)()
             self._known[name] = value
         return self._known[name]
 
     def whole(self, name: str) -> Value:
         return tl.broadcast_to(self.value(name), self._tile.shape)
 
-    def store(self, descriptors: Mapping[str, Callable[[Value], object]] = {}) -> None:
+    def store(self) -> None:
         """Write this tile of everything that must be left in memory, except sums down the columns."""
         frame = self._frame
         for name in dict.fromkeys([*self._exact, *self._makers]):
             node = self._makers.get(name)
             if node and isinstance(node.op, CacheWrite):
                 self._write_cache(node)
-            elif name in descriptors:
-                descriptors[name](
-                    narrow(
-                        frame.target, tl.broadcast_to(self._unrounded(name), self._tile.shape), frame.forms[name].dtype
-                    )
-                )
             elif (name in frame.kernel.writes or name in frame.scratch) and not (node and isinstance(node.op, AddRows)):
                 frame.store(name, self._tile, tl.broadcast_to(self._unrounded(name), self._tile.shape))
 

@@ -13,7 +13,8 @@ from castiron.ir.graph import Node, Pattern
 from castiron.primitives import AddRows, CacheWrite
 
 _TILE_VALUES, _VALUES_A_THREAD = 2048, 8
-_SUMMERS = 4  # Programs on each processor, if they sum down the columns. Each leaves a row of partial sums.
+SUMMING = 1024, 8
+_SUMMERS = 5  # Programs on each processor, if they sum down the columns. Each leaves a row of partial sums.
 
 
 def walked_shape(frame: Frame, node: Node) -> Shape:
@@ -72,10 +73,14 @@ class RowPass:
         self._width = max([fixed(shape[-1]), *(pitch(frame.forms[name]) for name in given_names)])
         whole = any(node.op.pattern is Pattern.ROW for node in nodes)
         summing = any(isinstance(node.op, AddRows) for node in nodes)
-        self._columns = power_of_two(self._width) if whole else min(power_of_two(self._width), 256)
-        self._height = max((1024 if given else _TILE_VALUES) // self._columns, 1)
+        values, each = SUMMING if summing and whole else (_TILE_VALUES, _VALUES_A_THREAD)
+        if any(frame.forms[name].dtype.block > 1 for node in nodes for name in node.inputs):
+            values, each = 4096, 32  # A block for each thread.
+        self._columns = power_of_two(self._width) if whole else min(power_of_two(self._width), 32 * each)
+        self._mixed = each != 32
+        self._height = max((1024 if given else values) // self._columns, 1)
         self._strips = ceil_div(self._width, self._columns)
-        self.warps = min(max(self._height * self._columns // (32 * _VALUES_A_THREAD), 4), 16)
+        self.warps = min(max(self._height * self._columns // (32 * each), 4), 16)
         self._summers = ceil_div(_SUMMERS * frame.target.processors, self._strips) if summing else 0
         self.sums = ColumnSums(frame, nodes, self._bands(frame.bounds))
 
@@ -89,7 +94,9 @@ class RowPass:
         count = frame.size(self._rows)
         for task in tasks():
             band = task // self._strips
-            columns = Columns.span(task % self._strips * self._columns, self._columns, self._width, self._head, True)
+            columns = Columns.span(
+                task % self._strips * self._columns, self._columns, self._width, self._head, self._mixed
+            )
             if not self._summers:
                 self._run(Tile(Rows.span(band * height, height, count), columns), early=True)
                 continue

@@ -9,10 +9,10 @@ from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.maths import LOG2_E, NEVER, as_word, await_earlier, evaluate
 from castiron.backends.gpu.source import Term, Value, Variable, ceil_div, loop, power_of_two, repeat_while, tl, when
 from castiron.backends.gpu.tile import Columns, Rows, Tile
-from castiron.ir.dims import Sizes
+from castiron.ir.dims import Sizes, round_up
 from castiron.primitives import Sample, Setting
 
-_TINY, _MOST_BLOCKS, _LIST_BLOCK = 2.0**-126, 128, 4096
+_TINY, _MOST_BLOCKS, _LIST_BLOCK = 2.0**-126, 128, 8192
 
 
 class _Fact(IntEnum):
@@ -69,24 +69,35 @@ class _Candidates:
         tl.store(self._tokens + places, tokens, keep)
         self._count.value += tl.sum(keep.to(tl.int32), 0)
 
+    def close(self) -> None:
+        """With zeros after its end, the list can be read in whole vectors."""
+        tl.store(self._weights + self._count.value + tl.arange(0, 16), 0.0)
+        tl.debug_barrier()
+
     def _blocks(self) -> Iterator[tuple[Value, Value]]:
         for first in loop(0, self._count.value, self._block):
             places = first + tl.arange(0, self._block)
-            yield places, masked_load(self._weights + places, places < self._count.value)
+            yield places, masked_load(self._weights + places, places < ceil_div(self._count.value, 16) * 16)
 
-    def total(self, floor: Value, measure: Callable[[Value], Term] = lambda weights: weights) -> Value:
-        sums = Variable(tl.zeros([self._block], tl.float32))
+    def totals(self, floors: list[Value], measure: Callable[[Value], Term] = lambda weights: weights) -> list[Value]:
+        """Of the weights from each floor up."""
+        runs = self._block // 4
+        sums = [Variable(tl.zeros([runs], tl.float32)) for _ in floors]
         for _, weights in self._blocks():
-            sums.value += tl.where(weights >= floor, measure(weights), 0.0)
-        return tl.sum(sums.value, 0)
+            for total, floor in zip(sums, floors, strict=True):
+                total.value += tl.sum(tl.reshape(tl.where(weights >= floor, measure(weights), 0.0), [runs, 4]), 1)
+        return [tl.sum(each.value, 0) for each in sums]
 
     def cut(self, floor: Value, target: Value, measure: Callable[[Value], Term]) -> Value:
         """The highest weight, not below `floor`, from which up the weights measure at least `target`."""
         low, high = Variable(floor.to(tl.int32, bitcast=True)), Variable(0x3F800001)  # Just above 1.
         with repeat_while(lambda: high.value - low.value > 1):
-            middle = (low.value + high.value) >> 1
-            enough = self.total(middle.to(tl.float32, bitcast=True), measure) >= target
-            low.value, high.value = tl.where(enough, middle, low.value), tl.where(enough, high.value, middle)
+            # Three bars at a time: more would take longer than reading the list.
+            bars = [low.value + ((high.value - low.value) // 2 * part + 1) // 2 for part in (1, 2, 3)]
+            totals = self.totals([bar.to(tl.float32, bitcast=True) for bar in bars], measure)
+            for bar, total in zip(bars, totals, strict=True):
+                low.value = tl.where((total >= target) & (bar < high.value), bar, low.value)
+                high.value = tl.where(total >= target, high.value, tl.minimum(bar, high.value))
         return low.value.to(tl.float32, bitcast=True)
 
     def walk(self, floor: Value, point: Value) -> Value:
@@ -108,13 +119,13 @@ class SampleKernel(Skeleton):
         self._block = max(min(whole, 1024), whole // _MOST_BLOCKS)
         self._blocks = ceil_div(self._vocab, self._block)
         self._facts = frame.reserve("facts", (rows, len(_Fact) * self._blocks))
-        self._weights = frame.reserve("weights", (rows, self._vocab))
+        self._weights = frame.reserve("weights", (rows, round_up(self._vocab, 16) + 16))
         self._tokens = frame.reserve("tokens", (rows, self._vocab), frame.forms[self.node.outputs[0]].dtype)
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         rows = self.rows(self.node.inputs[0], sizes)
         yield Launch.of(self._survey, tasks=rows * self._blocks, early=True)
-        yield Launch.of(self._choose, tasks=rows, warps=8, early=True)
+        yield Launch.of(self._choose, tasks=rows, warps=16, early=True)
 
     def _survey(self, tasks: Tasks) -> None:
         for task in tasks():
@@ -155,7 +166,7 @@ class SampleKernel(Skeleton):
         by_mass = (1.0 - row.top_p) * whole * (0.5 / self._vocab)
         floor = Variable(tl.maximum(tl.where(counted, by_count, tl.where(weighed, by_mass, row.min_p)), _TINY))
 
-        block = max(min(_LIST_BLOCK, power_of_two(self._vocab)), self._block)
+        block = max(min(_LIST_BLOCK, power_of_two(self._vocab)), self._block, 4)
         candidates = _Candidates(*(self.frame.row(name, row.index) for name in (self._weights, self._tokens)), block)
         starts = tl.arange(0, power_of_two(self._blocks)) * self._block
         for first in loop(0, self._vocab, block):
@@ -163,12 +174,12 @@ class SampleKernel(Skeleton):
                 tokens, _, scores = row.scores(first, block)
                 weights = row.weigh(scores, best)
                 candidates.extend(tokens, weights, (weights >= floor.value) & (tokens < self._vocab))
-        tl.debug_barrier()
+        candidates.close()
 
         with when(counted):
             floor.value = candidates.cut(floor.value, row.top_k, lambda weights: 1.0)
         with when(weighed):
-            target = row.top_p * tl.where(counted, candidates.total(floor.value), whole)
+            target = row.top_p * tl.where(counted, candidates.totals([floor.value])[0], whole)
             floor.value = candidates.cut(floor.value, target, lambda weights: weights)
         floor.value = tl.maximum(floor.value, row.min_p)
-        return candidates.walk(floor.value, row.point * candidates.total(floor.value))
+        return candidates.walk(floor.value, row.point * candidates.totals([floor.value])[0])

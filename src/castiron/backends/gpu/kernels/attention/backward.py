@@ -16,7 +16,7 @@ from castiron.ir.dims import Sizes
 from castiron.primitives import SelfAttentionGradient
 
 QUERIES: Blockings = {
-    128: Blocking(64, 64, 4, 3),
+    128: Blocking(64, 64, 4, 3, 3),
     256: Blocking(128, 64, 8, 3),
     512: Blocking(64, 32, 8, 2),
     2048: Blocking(32, 32, 8, 1),
@@ -34,7 +34,7 @@ class BackwardKernel(SampleKernel):
         (node,) = frame.kernel.nodes
         assert isinstance(node.op, SelfAttentionGradient)
         self._incoming, self._result, self._log_sums, *inputs = node.inputs
-        super().__init__(frame, node.op.forward, inputs)
+        super().__init__(frame, node.op.forward, inputs, self._log_sums)
         # For each head and query, negated: its log sum in powers of two, and the mean of its probabilities' gradients.
         self._notes = frame.reserve("notes", (self.heads.count * frame.forms[self.q].shape[0], 2))
 
@@ -85,7 +85,7 @@ class BackwardKernel(SampleKernel):
 
     def _keys(self, tasks: Tasks, blocking: Blocking) -> None:
         """Its tiles are [keys, queries]. Queries that do not exist load as zeros, and so add nothing."""
-        frame, heads, (size, step, *_) = self.frame, self.heads, blocking
+        heads, (size, step, *_) = self.heads, blocking
         for task in tasks():
             kv_heads = number(1) // heads.group
             kv_head = number(0) // heads.group + task % kv_heads

@@ -26,7 +26,7 @@ class Blocking(NamedTuple):
 # By the most bytes in a head.
 Blockings = dict[int, Blocking]
 FORWARD: Blockings = {
-    128: Blocking(64, 64, 4, 3),
+    128: Blocking(64, 64, 4, 3, 3),
     256: Blocking(128, 64, 8, 3),
     512: Blocking(64, 32, 4, 2),
     2048: Blocking(32, 32, 8, 1),

@@ -15,7 +15,7 @@ class PackedKernel(SampleKernel):
     def __init__(self, frame: Frame) -> None:
         (node,) = frame.kernel.nodes
         assert isinstance(node.op, SelfAttention)
-        super().__init__(frame, node.op, node.inputs)
+        super().__init__(frame, node.op, node.inputs, node.outputs[1])
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         return self.turns(sizes, (self._attend, self.heads.blocking(FORWARD), 1))

@@ -13,7 +13,8 @@ from castiron.ir.dims import Sizes, fixed
 from castiron.ir.dtypes import I32
 from castiron.primitives import PAGE_TOKENS, Attention
 
-DECODE: Blockings = {128: Blocking(16, 128, 4, 2), 256: Blocking(16, 64, 4, 3), 2048: Blocking(16, 32, 4, 1)}
+PREFILL: Blockings = FORWARD | {128: Blocking(128, 64, 8, 5, 2)}
+DECODE: Blockings = {128: Blocking(16, 64, 4, 3), 256: Blocking(16, 64, 4, 3), 2048: Blocking(16, 32, 4, 1)}
 MOST_SPANS, SHORTEST_SPAN, DECODE_PROGRAMS = 32, 128, 2
 _SEARCH = 128
 
@@ -38,7 +39,7 @@ class PagedKernel(Skeleton):
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         tokens, sequences = self.rows(self._q, sizes), self.rows(self._firsts, sizes)
         if tokens > 2 * sequences:
-            blocking = self._heads.blocking(FORWARD)
+            blocking = self._heads.blocking(PREFILL)
             tasks = (tokens // blocking.held + sequences) * self._heads.count
             yield Launch.of(self._prefill, blocking, tasks=tasks, **blocking.options)
         elif tokens:

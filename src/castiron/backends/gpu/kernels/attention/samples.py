@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, number
 from castiron.backends.gpu.kernels.attention.heads import Blocking, Causal, Heads
-from castiron.backends.gpu.kernels.dropout import TOKENS_A_PROGRAM, draw_words, unpack
+from castiron.backends.gpu.kernels.dropout import draw_words, unpack
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.source import Value, Variable, both, ceil_div, loop, repeat_while, tl, when
 from castiron.backends.gpu.tile import Rows
@@ -13,6 +13,7 @@ from castiron.ir.dims import Sizes, round_up
 from castiron.ir.dtypes import I32
 from castiron.primitives import SelfAttention
 
+DRAWN = 32
 MASK_BYTES = 64 << 20  # Heads take turns at a larger mask, down to the query heads of one key head.
 
 
@@ -31,32 +32,37 @@ class Block(NamedTuple):
 class SampleKernel(Skeleton):
     """A launch takes `number(1)` query heads from `number(0)` on."""
 
-    def __init__(self, frame: Frame, op: SelfAttention, inputs: Sequence[str]) -> None:
+    def __init__(self, frame: Frame, op: SelfAttention, inputs: Sequence[str], log_sums: str) -> None:
         super().__init__(frame)
         self.q, self.k, self.v, self._positions, self._lengths, self._samples, self._key = inputs
         width, kv_width = frame.forms[self.q].width, frame.forms[self.k].width
         self.heads = Heads(frame, op.head_dim, width // op.head_dim, width // kv_width, op.dtype, op.scale)
         self._draw, self.keep_scale = op.draw, op.draw.scale if op.draw else 1.0
-        self._at_once = self.heads.count
+        self._at_once, self._draws = self.heads.count, False
         if op.draw:
             tokens = frame.bound(frame.forms[self.q].shape[0])
             self._words, self._pitch = round_up(frame.bound(op.keys), 128) // 32, round_up(tokens, 32)
             groups = max(MASK_BYTES // (4 * self._words * self._pitch * self.heads.group), 1)
             self._at_once = min(groups * self.heads.group, self.heads.count)
             self._mask = frame.reserve("mask", (self._at_once * self._words, self._pitch), I32)
+            # A mask that is whole is kept for the gradient, along with the log sums.
+            keeps = self._at_once == self.heads.count and log_sums in frame.kernel.operands
+            self._draws = not keeps or log_sums in frame.kernel.writes
+            if keeps:
+                frame.companions[self._mask] = log_sums
 
     def turns(self, sizes: Sizes, *kinds: tuple[object, Blocking, int]) -> Iterator[Launch]:
         """Each kind is a phase, its blocking, and how many query heads one of its programs takes."""
         tokens = self.rows(self.q, sizes)
         for first in range(0, self.heads.count, self._at_once):
             count = min(self._at_once, self.heads.count - first)
-            if self._draw:
-                yield Launch.of(self._fill, tasks=ceil_div(tokens, TOKENS_A_PROGRAM) * count, numbers=(first, count))
+            if self._draws:
+                yield Launch.of(
+                    self._fill, tasks=ceil_div(tokens, DRAWN) * count, numbers=(first, count), warps=DRAWN // 32
+                )
             for phase, blocking, heads in kinds:
                 tasks = ceil_div(tokens, blocking.held) * (count // heads)
-                yield Launch.of(
-                    phase, blocking, tasks=tasks, numbers=(first, count), **blocking.options
-                )
+                yield Launch.of(phase, blocking, tasks=tasks, numbers=(first, count), **blocking.options)
 
     def blocks(self, window: Value, size: int) -> Iterator[Block]:
         """Those that start among `size` tokens. A sample's long last block tends to meet the next one's short first."""
@@ -77,7 +83,7 @@ class SampleKernel(Skeleton):
         assert self._draw
         for task in tasks():
             head, block = number(0) + task % number(1), (tl.num_programs(0) - 1 - task) // number(1)
-            tokens = block * TOKENS_A_PROGRAM + tl.arange(0, TOKENS_A_PROGRAM)
+            tokens = block * DRAWN + tl.arange(0, DRAWN)
             live, places = tokens < frame.length(self.q), (self._positions, self._lengths, self._samples)
             positions, lengths, samples = (masked_load(frame[name] + tokens, live) for name in places)
             for word in loop(0, tl.max(positions, 0) // 32 + 1):

@@ -116,14 +116,14 @@ class MatmulKernel(Skeleton):
             grade = max(self._grade(sizes), 16)
             choice, staged = self._choices[grade], self._staged[grade]
             yield from row_launches([self._passes[copy] for copy in staged.values()], sizes)
-            chosen = list(zip(self._parts, choice.tilings, rows, strict=True))
+            chosen = sorted(zip(self._parts, choice.tilings, rows, strict=True), key=lambda each: each[1].splits)
             phases = tuple((self._trace, part, tiling, tuple(staged.items())) for part, tiling, _ in chosen)
             tasks = tuple(tiling.splits * tiling.tiles(count, self._covered(part)) for part, tiling, count in chosen)
             yield Launch(Code(phases, choice.warps, choice.stages, choice.resident, choice.crowd), tasks)
-            if (splits := choice.tilings[0].splits) > 1:
-                yield from row_launches(list(self._finishes.values()), sizes, numbers=(splits,))
-            else:
-                for part, tiling, count in chosen:
+            pieces = [self._finishes[part] for part, tiling, _ in chosen if tiling.splits > 1]
+            yield from row_launches(pieces, sizes, numbers=(max(each.splits for each in choice.tilings),))
+            for part, tiling, count in chosen:
+                if tiling.splits == 1:
                     yield from self._sums[part].launches(ceil_div(count, tiling.rows))
 
     def _trace(self, tasks: Tasks, part: Part, tiling: Tiling, staged: tuple[tuple[str, str], ...]) -> None:

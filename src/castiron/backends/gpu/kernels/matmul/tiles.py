@@ -7,22 +7,22 @@ from castiron.backends.gpu.kernels.matmul.parts import THIN, Operand, Part, Prod
 from castiron.backends.gpu.kernels.matmul.tilings import Tiling
 from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
 from castiron.backends.gpu.kernels.rows import ColumnSums
-from castiron.backends.gpu.maths import dot, prefetch
+from castiron.backends.gpu.maths import dot
 from castiron.backends.gpu.source import Index, Value, Variable, ceil_div, loop, power_of_two, split, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile, holds_heads
 from castiron.ir.dims import fixed
 from castiron.ir.dtypes import BF16, DType
+from castiron.primitives import AddRows
 
 _BAND = 16  # Tiles down. Programs that run together cover a patch of the result, and so share their operands.
-SLICE = 64  # Columns that the epilogue takes at once, so that its own operands fit in the registers.
-FLATTEN, DESCRIPTORS, PREFETCH, COPY_OUT, MIXED = True, True, True, False, True
+_SLICE_BYTES = 128  # Of a row of the epilogue's own operands. It takes so few at once that they fit in the registers.
 
 
 class _Factor:
     """Gives an operand's blocks as [rows or columns of the result, depth]."""
 
     def __init__(self, frame: Frame, operand: Operand, dtype: DType, size: int, depth: int, copied: bool) -> None:
-        self._frame, self._operand, self._dtype, self._size, self._depth = frame, operand, dtype, size, depth
+        self._frame, self._operand, self.dtype, self._size, self._depth = frame, operand, dtype, size, depth
         self._form, self._descriptor = frame.forms[operand.name], None
         if copied and self._form.dtype == dtype == BF16 and pitch(self._form) % 8 == 0:
             shape, block = [frame.length(operand.name), self._form.width], [size, depth]
@@ -37,13 +37,13 @@ class _Factor:
             found = self._descriptor.load([start, first] if transposed else [first, start])
         elif transposed:
             columns = Columns.span(first, self._size, form.width, head_dim)
-            found = frame.load(name, Tile(Rows.span(start, self._depth, frame.length(name)), columns), self._dtype)
+            found = frame.load(name, Tile(Rows.span(start, self._depth, frame.length(name)), columns), self.dtype)
         else:
             if holds_heads(self._size, head_dim):
                 rows = Rows.span(first, self._size, frame.length(name))
             else:
                 rows = Columns.span(first, self._size, fixed(form.shape[0]), head_dim).as_rows(fixed(form.shape[0]))
-            found = frame.load(name, Tile(rows, Columns.span(start, self._depth, form.width)), self._dtype)
+            found = frame.load(name, Tile(rows, Columns.span(start, self._depth, form.width)), self.dtype)
         return tl.trans(found) if transposed else found
 
 
@@ -54,6 +54,7 @@ class TileLoop:
         self._frame, self._part, self._tiling, self._staged = frame, part, tiling, staged
         self._head, self._rows = turned_head(part.epilogue), frame.size(part.rows)
         self._across = ceil_div(pitch(frame.forms[part.products[0].result]), tiling.columns)
+        self._made: dict[tuple[Operand, bool, DType], _Factor] = {}
         self._factors = {each: self._factors_of(each) for each in part.products}
 
     def _step(self, product: Product) -> int:
@@ -68,96 +69,60 @@ class TileLoop:
     def _factors_of(self, product: Product) -> tuple[_Factor, _Factor]:
         frame, tiling, step = self._frame, self._tiling, self._step(product)
         wide = min(tiling.rows, tiling.columns) >= THIN and max(tiling.rows, tiling.columns) > THIN
-        copied = DESCRIPTORS and frame.target.has_copy_engine and wide and self._is_loop(product)
+        copied = frame.target.has_copy_engine and wide and self._is_loop(product)
         left, right = (each._replace(name=self._staged.get(each.name, each.name)) for each in product[:2])
         dtype = frame.forms[right.name].dtype if right != product.right else product.dtype
-        return (
-            _Factor(frame, left, dtype, tiling.rows, step, copied),
-            _Factor(frame, right, dtype, tiling.columns, step, copied and holds_heads(tiling.columns, self._head)),
-        )
+        if (left, False, dtype) not in self._made:
+            self._made[left, False, dtype] = _Factor(frame, left, dtype, tiling.rows, step, copied)
+        if (right, True, dtype) not in self._made:
+            copied = copied and holds_heads(tiling.columns, self._head)
+            self._made[right, True, dtype] = _Factor(frame, right, dtype, tiling.columns, step, copied)
+        return self._made[left, False, dtype], self._made[right, True, dtype]
 
     def trace(self, tasks: Tasks, column_sums: ColumnSums, partials: Mapping[str, str]) -> None:
         frame, part, tiling = self._frame, self._part, self._tiling
         down, across = ceil_div(self._rows, tiling.rows), self._across
-        # With one loop, the next tile's first loads can start before this one's epilogue.
-        flat = FLATTEN and sum(self._is_loop(products[0]) for products in part.loops) == 1 and tiling.splits == 1
-        made = {name for node in part.epilogue for name in node.outputs} | {each.result for each in part.products}
-        shape = part.rows, part.columns
-        self._mixed = (
-            MIXED
-            and len(
-                {
-                    frame.forms[name].dtype
-                    for node in part.epilogue
-                    for name in node.inputs + node.outputs
-                    if name in frame.kernel.operands and frame.forms[name].shape == shape
-                }
-            )
-            > 1
-        )
-        size = min(tiling.columns, max(SLICE, self._head))
-        outs = {
-            name: tl.make_tensor_descriptor(
-                frame[name], [self._rows, pitch(frame.forms[name])], [pitch(frame.forms[name]), 1], [tiling.rows, size]
-            )
-            for name in frame.kernel.writes
-            if COPY_OUT
-            and name in made
-            and frame.forms[name].shape == shape
-            and tiling.splits == 1
-            and tiling.rows > 64
-        }
-        for task in tasks(flatten=flat):
+        # The next tile's first loads can start before this one's epilogue. With more products, that stalls them all.
+        for task in tasks(flatten=len(part.products) == tiling.splits == 1):
             piece, index = (task // (down * across), task % (down * across)) if tiling.splits > 1 else (0, task)
             band, within = index // (_BAND * across) * _BAND, index % (_BAND * across)
             height = tl.minimum(down - band, _BAND)
             row, first = band + within % height, within // height * tiling.columns
-            if PREFETCH and tiling.splits == 1 and max(tiling[:2]) > THIN:
-                self._prefetch(row * tiling.rows, first)
-            sums = self._multiply(row * tiling.rows, first, piece)
             rows = Rows.span(row * tiling.rows, tiling.rows, self._rows)
-            for columns, values in self._slices(first, sums):
-                if tiling.splits > 1:
-                    below = rows._replace(indices=rows.indices + piece * self._rows)
-                    for name, value in values.items():
-                        frame.store(partials[name], Tile(below, columns), value)
-                    continue
-                program = RowProgram(frame, part.epilogue, Tile(rows, columns))
-                program.give(part.results(values))
-                program.load_inputs(only_steady=False)
-                program.store(
-                    {
-                        name: (lambda value, d=d: d.store([row * tiling.rows, columns.first], value))
-                        for name, d in outs.items()
-                    }
-                )
-                for node in column_sums.nodes:
-                    column_sums.put(node, row, columns, program.terms(node))
+            slices = self._slices(first, self._multiply(row * tiling.rows, first, piece))
+            if tiling.splits == 1:
+                self._finish(row, rows, slices, column_sums)
+                continue
+            below = rows._replace(indices=rows.indices + piece * self._rows)
+            for columns, values in slices:
+                for name, value in values.items():
+                    frame.store(partials[name], Tile(below, columns), value)
 
-    def _prefetch(self, top: Value, first: Value) -> None:
-        """The epilogue's own operands then arrive while the products run."""
-        frame, part, tiling = self._frame, self._part, self._tiling
-        rows = tl.minimum(top + tl.arange(0, tiling.rows), self._rows - 1)[:, None]
-        for name in dict.fromkeys(name for node in part.epilogue for name in node.inputs):
-            if name in frame.kernel.reads and frame.forms[name].shape == (part.rows, part.columns):
-                line = min(128 // frame.forms[name].dtype.item.itemsize, tiling.columns)
-                columns = tl.minimum(first + tl.arange(0, tiling.columns // line) * line, part.columns - 1)
-                prefetch(frame.target, frame.row(name, rows) + columns[None, :])
+    def _finish(
+        self, row: Value, rows: Rows, slices: list[tuple[Columns, dict[str, Value]]], column_sums: ColumnSums
+    ) -> None:
+        programs = [RowProgram(self._frame, self._part.epilogue, Tile(rows, columns)) for columns, _ in slices]
+        for index, (columns, values) in enumerate(slices):
+            for program in programs[index : index + 2]:  # The next slice's operands arrive meanwhile.
+                program.load_inputs(only_steady=False)
+            programs[index].give(self._part.results(values))
+            programs[index].store()
+            for node in column_sums.nodes:
+                column_sums.put(node, row, columns, programs[index].terms(node))
 
     def _multiply(self, top: Value, first: Value, piece: Index) -> dict[str, Value]:
         frame, tiling = self._frame, self._tiling
         sums = {name: Variable(tl.zeros([tiling.rows, tiling.columns], tl.float32)) for name in self._part.sums}
+
         for products in sorted(self._part.loops, key=lambda products: not self._is_loop(products[0])):
+            lefts, rights = (dict.fromkeys(self._factors[each][side] for each in products) for side in (0, 1))
             for start in self._steps(products[0], piece):
-                blocks: dict[Operand, Value] = {}
+                blocks = {each: each.block(top, start, 0) for each in lefts}
+                blocks |= {each: tl.trans(each.block(first, start, self._head)) for each in rights}
                 for each in products:
-                    left, right = self._factors[each]
-                    if each.left not in blocks:
-                        blocks[each.left] = left.block(top, start, 0)
-                    if each.right not in blocks:
-                        blocks[each.right] = tl.trans(right.block(first, start, self._head))
-                    total = sums[each.sum]
-                    total.value = dot(frame.target, right._dtype, blocks[each.left], blocks[each.right], total.value)
+                    (left, right), total = self._factors[each], sums[each.sum]
+                    terms = 3 if frame.forms[each.right.name].dtype.block > 1 else 6
+                    total.value = dot(frame.target, right.dtype, blocks[left], blocks[right], total.value, terms)
         return {name: each.value for name, each in sums.items()}
 
     def _steps(self, product: Product, piece: Index) -> Iterator[Index]:
@@ -170,16 +135,22 @@ class TileLoop:
             share = ceil_div(steps := ceil_div(depth, step), splits)
             yield from (each * step for each in loop(piece * share, tl.minimum((piece + 1) * share, steps)))
 
-    def _slices(self, first: Value, sums: dict[str, Value]) -> Iterator[tuple[Columns, dict[str, Value]]]:
+    def _slices(self, first: Value, sums: dict[str, Value]) -> list[tuple[Columns, dict[str, Value]]]:
         rows, size = self._tiling[:2]
-        pieces = [sums]
-        while size > max(SLICE, self._head) and holds_heads(size, self._head):
+        pieces, shape = [sums], (self._part.rows, self._part.columns)
+        read = {name for node in self._part.epilogue for name in node.inputs}.intersection(self._frame.kernel.reads)
+        weight = sum(form.dtype.item.itemsize for name in read if (form := self._frame.forms[name]).shape == shape)
+        mixed = any(isinstance(node.op, AddRows) for node in self._part.epilogue)  # Their partial sums are f32.
+        while size > max(_SLICE_BYTES // min(max(weight, 2), 4), self._head) and holds_heads(size, self._head):
             size //= 2
             halves = [
                 {name: split(tl.permute(tl.reshape(each, [rows, 2, size]), [0, 2, 1])) for name, each in piece.items()}
                 for piece in pieces
             ]
             pieces = [{name: pair[side] for name, pair in piece.items()} for piece in halves for side in (0, 1)]
-        for index, piece in enumerate(pieces):
-            columns = Columns.span(first + index * size, size, self._part.columns, self._head, self._mixed)
-            yield columns._replace(reach=max(columns.reach, self._across * self._tiling.columns)), piece
+        spans = (
+            Columns.span(first + index * size, size, self._part.columns, self._head, mixed)
+            for index in range(len(pieces))
+        )
+        reach = self._across * self._tiling.columns
+        return [(each._replace(reach=max(each.reach, reach)), piece) for each, piece in zip(spans, pieces, strict=True)]

@@ -1,6 +1,7 @@
 """Chooses tiles from a product's sizes. The tables were measured on an H100, so users wait for no tuning."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from castiron.backends.gpu.kernels.matmul.parts import THIN
@@ -53,41 +54,62 @@ class _Shape(NamedTuple):
 
 
 WIDE_SHAPES = [
-    _Shape(128, 256, 8, 3, 1, 1.0),
-    _Shape(128, 128, 4, 3, 2, 0.92),
+    _Shape(128, 256, 8, 4, 1, 1.0),
+    _Shape(128, 128, 4, 3, 2, 0.85),
     _Shape(64, 128, 4, 4, 2, 0.7),
     _Shape(64, 64, 4, 4, 3, 0.5),
 ]
-WIDE_SPLITS = (1, 2, 3, 4, 6, 8)
-PERSIST = 1
+WIDE_SPLITS = (2, 3, 4, 6, 8)
 _DEPTH = 64
 _TILE_OVERHEAD = 256  # Starting and ending a tile takes as long as this much more depth.
 # In multiplications on one processor: a partial sum's trip through memory, and the launch that adds them.
-_PARTIAL_COST, _LAUNCH_COST = 8, 8 << 20
+_PARTIAL_COST, _LAUNCH_COST = 5, 8 << 20
 
 THIN_STAGE_VALUES, THIN_STAGES, THIN_FILL, THIN_SHALLOWEST = 12288, 4, 0.9, 512
-VECTOR_BYTES = 32 << 10
+VECTOR_BYTES, SHARE, BLOCK_COLUMNS, BLOCK_DEPTH = 18 << 10, 1, 64, 256
 
 
 def choose(target: Target, problems: Sequence[Problem]) -> Choice:
     if all(each.thin or each.wide_factors for each in problems):
         return _choose_thin(target, problems)
 
-    def cost(shape: _Shape, splits: int) -> float:
-        tilings = [_fitted(each, shape, splits) for each in problems]
-        units = splits * sum(tiling.tiles(*each[:2]) for tiling, each in zip(tilings, problems, strict=True))
-        depth = max(each.depth for each in problems) / splits + _TILE_OVERHEAD
-        partials = splits * sum(each.rows * each.columns * each.sums for each in problems)
-        adding = (partials * _PARTIAL_COST + _LAUNCH_COST) * (splits > 1)
-        return -(-units // target.processors) * shape.rows * shape.columns * depth / shape.speed + adding
+    def options(shape: _Shape) -> Iterator[tuple[Tiling, ...]]:
+        """Parts that fill whole rounds of the processors may stay unsplit, while the others even out the last."""
+        whole = [_fitted(each, shape, 1) for each in problems]
+        yield tuple(whole)
+        order = sorted(range(len(whole)), key=lambda index: -whole[index].tiles(*problems[index][:2]))
+        kept, room = set[int](), sum(each.tiles(*problem[:2]) for each, problem in zip(whole, problems, strict=True))
+        room -= room % target.processors
+        for index in order:
+            if (tiles := whole[index].tiles(*problems[index][:2])) <= room:
+                kept.add(index)
+                room -= tiles
+        for splits, spared in product(WIDE_SPLITS, (kept, ())):
+            yield tuple(each if index in spared else each._replace(splits=splits) for index, each in enumerate(whole))
 
-    shapes = [
-        each for each in WIDE_SHAPES if 2 * _DEPTH * each.stages * (each.rows + each.columns) < target.shared_bytes
-    ]
-    options = [(shape, splits) for shape in shapes or WIDE_SHAPES[-1:] for splits in WIDE_SPLITS]
-    shape, splits = min(options, key=lambda option: cost(*option))
-    resident = shape.resident if target.has_copy_engine else 0
-    return Choice(tuple(_fitted(each, shape, splits) for each in problems), shape.warps, shape.stages, resident * PERSIST, shape.resident)
+    def cost(shape: _Shape, tilings: tuple[Tiling, ...]) -> float:
+        """Of the busiest processor, when they take the tiles in turns, the unsplit ones first."""
+        pairs = sorted(zip(tilings, problems, strict=True), key=lambda pair: pair[0].splits)
+        busiest = taken = 0.0
+        for tiling, each in pairs:
+            turns = -(-taken // target.processors)
+            taken += tiling.splits * tiling.tiles(*each[:2])
+            busiest += (-(-taken // target.processors) - turns) * (each.depth / tiling.splits + _TILE_OVERHEAD)
+        partials = sum(
+            tiling.splits * each.rows * each.columns * each.sums for tiling, each in pairs if tiling.splits > 1
+        )
+        return (
+            busiest * shape.rows * shape.columns / shape.speed
+            + partials * _PARTIAL_COST
+            + _LAUNCH_COST * (partials > 0)
+        )
+
+    shapes = [each for each in WIDE_SHAPES if 6 * _DEPTH * (each.rows + each.columns) < target.shared_bytes]
+    shape, tilings = min(
+        ((shape, each) for shape in shapes or WIDE_SHAPES[-1:] for each in options(shape)),
+        key=lambda option: cost(*option),
+    )
+    return Choice(tilings, shape.warps, shape.stages, shape.resident * target.has_copy_engine, shape.resident)
 
 
 def _side(size: int, most: int) -> int:
@@ -108,8 +130,9 @@ def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
             THIN_STAGE_VALUES // (rows * problem.lefts + columns * problem.rights) // (1 + 3 * problem.wide_factors)
         )
         depth = _side(problem.depth, min(power_of_two(fitting + 1) // 2, 256))
-        if problem.blocks:
-            return Tiling(rows, max(columns, 32), max(depth, 32), splits)
+        if problem.blocks:  # Each thread unpacks a few neighbouring blocks, so that even their scales load ahead.
+            depth = min(power_of_two(max(problem.depth, 64)), BLOCK_DEPTH // (1 + problem.wide_factors))
+            return Tiling(rows, BLOCK_COLUMNS // min(problem.rights, SHARE), depth, splits)
         return Tiling(rows, columns, depth, splits)
 
     narrowest = 16 if max(each.rows for each in problems) <= 16 else 32

@@ -1,20 +1,20 @@
 """Products with a single row, which only stream the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from castiron.backends.gpu.frame import Frame, Tasks
 from castiron.backends.gpu.kernels.matmul.parts import Part, Product
 from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
-from castiron.backends.gpu.maths import await_earlier
-from castiron.backends.gpu.source import Value, power_of_two, tl
+from castiron.backends.gpu.maths import as_word, await_earlier, byte_dot, deinterleave, evaluate
+from castiron.backends.gpu.source import Value, power_of_two, split, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
+from castiron.formats import BLOCK_FORMATS, q8_0
 from castiron.ir.dims import fixed
+from castiron.ir.formula import trace
 from castiron.ir.graph import Node
 
-
-def _whole_row(frame: Frame, product: Product, computed: bool) -> Columns:
-    mixed = computed or frame.forms[product.left.name].dtype != frame.forms[product.right.name].dtype
-    return Columns.span(0, power_of_two(fixed(product.depth)), fixed(product.depth), mixed=mixed)
+_ONCE = {"eviction_policy": "evict_first"}
+_ROUNDER = 1.5 * 2**23  # Adding this leaves a small float's nearest integer in the low bits.
 
 
 def trace_vector(tasks: Tasks, frame: Frame, prologue: Sequence[Node], part: Part, size: int) -> None:
@@ -22,12 +22,15 @@ def trace_vector(tasks: Tasks, frame: Frame, prologue: Sequence[Node], part: Par
     for task in tasks():
         row, columns = Rows.one(0), Columns.span(task * size, size, part.columns, turned_head(part.epilogue))
         spans = {each.left.name: _whole_row(frame, each, bool(prologue)) for each in part.products}
-        tiles = {each: Tile(columns.as_rows(part.columns), spans[each.left.name]) for each in part.products}
-        weights = {
-            each: frame.fetch(each.right.name, tile, eviction_policy="evict_first")
-            for each, tile in tiles.items()
-            if each.right.name in frame.steady
-        }
+
+        def request(
+            product: Product, columns: Columns = columns, spans: dict[str, Columns] = spans
+        ) -> Callable[[Value], Value]:
+            tile = Tile(columns.as_rows(part.columns), spans[product.left.name])
+            blocks = frame.forms[product.right.name].dtype in BLOCK_FORMATS
+            return (_block_rows if blocks else _float_rows)(frame, product.right.name, tile)
+
+        early = {each: request(each) for each in part.products if each.right.name in frame.steady}
         lefts = {
             name: RowProgram(frame, prologue if prologue and name in prologue[-1].outputs else (), Tile(row, span))
             for name, span in spans.items()
@@ -40,10 +43,47 @@ def trace_vector(tasks: Tasks, frame: Frame, prologue: Sequence[Node], part: Par
             program.load_inputs(only_steady=False)
 
         sums: dict[str, Value] = {}
-        for each, tile in tiles.items():
-            x, inside = lefts[each.left.name].value(each.left.name), tile.columns.inside(fixed(each.depth))
-            rows = weights[each]() if each in weights else frame.load(each.right.name, tile)
-            total = tl.sum(rows * (x if inside is None else tl.where(inside, x, 0.0)), 1)[None, :]
+        for each in part.products:
+            x, inside = lefts[each.left.name].whole(each.left.name), spans[each.left.name].inside(fixed(each.depth))
+            times = early.get(each) or request(each)
+            total = tl.sum(times(x if inside is None else tl.where(inside, x, 0.0)), 1)[None, :]
             sums[each.sum] = sums[each.sum] + total if each.sum in sums else total
         epilogue.give(part.results(sums))
         epilogue.store()
+
+
+def _whole_row(frame: Frame, product: Product, computed: bool) -> Columns:
+    mixed = computed or frame.forms[product.left.name].dtype != frame.forms[product.right.name].dtype
+    return Columns.span(0, power_of_two(fixed(product.depth)), fixed(product.depth), mixed=mixed)
+
+
+def _float_rows(frame: Frame, name: str, tile: Tile) -> Callable[[Value], Value]:
+    rows = frame.fetch(name, tile, **_ONCE)
+    return lambda x: rows() * x
+
+
+def _block_rows(frame: Frame, name: str, tile: Tile) -> Callable[[Value], Value]:
+    """Unpacking codes to floats would take longer than reading them. So the vector becomes 16-bit integers."""
+    format = BLOCK_FORMATS[frame.forms[name].dtype]
+    size, blocks = format.dtype.block, tile.columns.size // format.dtype.block
+    # With its alignment hidden, a thread takes one block of every row, and so needs only one block of the vector.
+    addresses, inside = frame.field_addresses(name, tile)
+    addresses = [tl.multiple_of(each, [2, 2]) for each in addresses]
+    fields = frame.load_fields(name, addresses, inside, **_ONCE)
+
+    def times(x: Value) -> Value:
+        x = tl.reshape(x, [1, blocks, size])
+        step = tl.max(evaluate(trace(q8_0.magnitude, 1), x)[0], 2).to(tl.float32, bitcast=True) * (1 / 32767)
+        codes = as_word(tl.fma(x, tl.where(step > 1e-37, 1.0 / step, 0.0)[:, :, None], _ROUNDER))
+        low, high = split(tl.reshape(codes, [1, blocks, size // 2, 2]))
+        pairs = deinterleave(low & 0xFFFF | high << 16, [1, blocks], size // 2)
+        scale, *words = evaluate(format.unpacker, *fields)
+        total = tl.zeros([tile.rows.size, blocks], tl.int32)
+        for index, word in enumerate(words):
+            for half in (0, 1):
+                total = byte_dot(frame.target, pairs[2 * index + half], word, half, total)
+        # A load that never happens. Triton lays a result out like the last load that leads to it, and must take ours.
+        anchor = tl.load(addresses[-1], tl.full([1, blocks], tl.program_id(0), tl.int32) < 0, other=as_word(total))
+        return anchor.to(tl.int32, bitcast=True).to(tl.float32) * scale * step
+
+    return times
