@@ -49,8 +49,8 @@ def load_ours(folder: Path, work: Generation, weights: str) -> Timer:
 def load_pytorch(folder: Path, work: Generation, device: str = "cuda") -> Timer:
     """A compiled step of transformers' model, with its argmax, replayed as a CUDA graph: no host work at all.
 
-    The cache is static and no longer than the run needs. Attention reads each key head once for its whole group,
-    where transformers would copy it for each query head. Decode starts from a cache of random values.
+    The cache is static and no longer than the run needs. Decode attends to all of it, filled with random values:
+    that is the same work as with a mask, and lets PyTorch take its fastest kernels.
     """
     import torch
     import transformers
@@ -63,14 +63,13 @@ def load_pytorch(folder: Path, work: Generation, device: str = "cuda") -> Timer:
     positions = torch.arange(work.prompt_tokens, device=device)[-fed:].clone()
 
     def attend(module, q, k, v, mask, scaling, **_):
-        module.cached_keys[:, :, positions], module.cached_values[:, :, positions] = k, v
-        if not work.new_tokens:
-            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
-            return mixed.transpose(1, 2), None
-        visible = torch.arange(length, device=device)[None] <= positions[:, None]
-        grouped = q.reshape(*k.shape[:2], -1, k.shape[3])
-        mixed = scaled_dot_product_attention(grouped, module.cached_keys, module.cached_values, visible, scale=scaling)
-        return mixed.reshape(q.shape).transpose(1, 2), None
+        keys, values = (
+            module.cached_keys.index_copy_(2, positions, k),
+            module.cached_values.index_copy_(2, positions, v),
+        )
+        seen = (keys, values) if work.new_tokens else (k, v)
+        mixed = scaled_dot_product_attention(q, *seen, is_causal=not work.new_tokens, scale=scaling, enable_gqa=True)
+        return mixed.transpose(1, 2), None
 
     transformers.AttentionInterface.register("static", attend)
     options = dict(dtype=torch.bfloat16, attn_implementation="static", device_map=device)

@@ -33,7 +33,7 @@ class Case(NamedTuple):
     weights: str = "bf16"  # Ours. The peer's are bf16.
 
 
-_step = partial(Step, device="cuda", in_a_row=8)
+_step = partial(Step, device="cuda", in_a_row=5)
 
 CASES = [
     Case("1B decode", Generation(SHAPE_1B, 16, 128)),
@@ -93,11 +93,11 @@ def _compare(cases: Sequence[Case], options: argparse.Namespace) -> None:
     ours = [each.pop("ours") for each in setups]
     with ExitStack() as stack:
         distinct = dict.fromkeys(setup for each in setups for setup in each.values())
-        peers = {setup: stack.enter_context(isolated(*setup, wait=False)) for setup in distinct}
+        peers = {setup: stack.enter_context(isolated(*setup, repeats=3, wait=False)) for setup in distinct}
         for worker in peers.values():
             worker.wait()
         for case, own, theirs in zip(cases, ours, setups, strict=True):
-            with isolated(*own) as worker:
+            with isolated(*own, repeats=3) as worker:
                 _print_row(case, {"ours": worker} | {side: peers[setup] for side, setup in theirs.items()}, options)
 
 

@@ -6,24 +6,18 @@ A buffer's type rounds its value even where fusion keeps it out of memory, so no
 from castiron.ir.buffers import Role
 from castiron.ir.dtypes import BF16, F16, F32
 from castiron.ir.graph import Graph, Pattern
-from castiron.primitives import CrossEntropy, Matmul
+from castiron.primitives import CrossEntropy, Map, Matmul, NormalizeGradient
 
 
 def lower_precision(graph: Graph, saved_too: bool = False, tiled: bool = False) -> Graph:
     """Round what every reader would round anyway, and with `saved_too`, what forward keeps for backward.
 
-    A `tiled` device multiplies with block formats in bf16. It is also so short of bandwidth that with `saved_too`
-    its logits are f16, which is still eight times as fine as the bf16 that is usual for them.
+    A `tiled` device multiplies with block formats in bf16.
     """
     read, wide, exact, saved = set[str](), set[str](), set[str](), set[str]()
     for node in graph.nodes:
         rounded = node.op.rounded_inputs(*graph.specs(node.inputs))
-        if (
-            tiled
-            and isinstance(node.op, Matmul)
-            and not node.op.precise
-            and graph.buffers[node.inputs[1]].dtype.block > 1
-        ):
+        if tiled and isinstance(node.op, Matmul) and graph.buffers[node.inputs[1]].dtype.block > 1:
             rounded = [0]
         read.update(node.inputs)
         wide.update(name for index, name in enumerate(node.inputs) if index not in rounded)
@@ -43,7 +37,20 @@ def lower_precision(graph: Graph, saved_too: bool = False, tiled: bool = False) 
     buffers = {
         name: spec._replace(dtype=BF16) if graph.owner(name) in chosen else spec for name, spec in graph.buffers.items()
     }
+    return Graph(buffers, graph.nodes)
+
+
+def lower_for_tiles(graph: Graph) -> Graph:
+    """More roundings in bf16 training, for a device that is short of bandwidth. PyTorch's autocast makes them too.
+
+    Logits become f16, which is still eight times as fine as bf16. The gradient of a norm's output becomes bf16.
+    """
+    buffers, makers = dict(graph.buffers), {node.outputs[0]: node for node in graph.nodes}
     for node in graph.nodes:
-        if tiled and saved_too and isinstance(node.op, CrossEntropy):
+        if isinstance(node.op, CrossEntropy):
             buffers[node.inputs[0]] = buffers[node.inputs[0]]._replace(dtype=F16)
+        elif isinstance(node.op, NormalizeGradient) and isinstance((gain := makers[node.inputs[1]]).op, Map):
+            incoming = buffers[gain.inputs[-1]]
+            if incoming.alias_of is None:
+                buffers[incoming.name] = incoming._replace(dtype=BF16)
     return Graph(buffers, graph.nodes)

@@ -42,6 +42,7 @@ def _is_row_work(node: Node) -> bool:
 class _Regrouping:
     def __init__(self, schedule: Schedule) -> None:
         self._graph, self._specs, self._readers = schedule.graph, schedule.graph.buffers, schedule.graph.readers()
+        self._makers = {name: node.outputs[0] for node in schedule.graph.nodes for name in node.outputs}
 
     def _joined(self, *kernels: Kernel) -> Kernel:
         return self._kernel([node for kernel in kernels for node in kernel.nodes])
@@ -98,10 +99,11 @@ class _Regrouping:
         return kernels
 
     def _peeled(self, kernel: Kernel) -> Iterator[Kernel]:
-        """A product's last step may be cheaper to do again where its input is read anyway."""
+        """A product's last step may be cheaper to do again where its input is read anyway, or is the narrower."""
         *rest, last = kernel.nodes
         for_norms = all(user.op.pattern is Pattern.ROW for user in self._readers[last.outputs[0]])
-        stored = all(name in kernel.writes or len(self._specs[name].shape) == 1 for name in last.inputs)
+        inputs = self._graph.specs(last.inputs)
+        stored = all(each.name in kernel.writes or each.dtype == BF16 or len(each.shape) == 1 for each in inputs)
         if _products(kernel) and last.backward and isinstance(last.op, Map) and for_norms and stored:
             yield from (self._kernel(rest), self._kernel([last]))
         else:
@@ -139,8 +141,8 @@ class _Regrouping:
         if _products(guest):
             users = [user for name in guest.writes for user in self._readers[name]]
             return int(bool(products) and len(users) == 1 and users[0] in host.nodes and users[0].op == _ADD), False
-        if len(totals) == len(nodes):  # They save only launches.
-            return 1, False
+        if len(totals) == len(nodes):  # Sums of one node's outputs share a launch.
+            return int(len({self._makers.get(node.inputs[-1]) for node in nodes}) == 1), False
         shared = set(guest.operands) & set(host.operands) - factors
         return sum(
             self._specs[name].shape in shapes and len(self._specs[name].shape) == 2 for name in shared

@@ -15,7 +15,7 @@ from castiron.passes.narrow import narrow
 from castiron.passes.optimizer import Optimizer, optimize
 from castiron.passes.pack import pack_operands, unpack_operands
 from castiron.passes.plan import ALIGNMENT, Plan, plan
-from castiron.passes.precision import lower_precision
+from castiron.passes.precision import lower_for_tiles, lower_precision
 from castiron.passes.recompute import recompute
 from castiron.passes.regroup import regroup
 
@@ -66,6 +66,8 @@ def compile(
 def _for_training(forward: Graph, training: Training, tiled: bool) -> Graph:
     graph, gradients = backward(forward, training.weights, training.losses, training.scale)
     graph = lower_precision(pack_operands(graph, training.weights, training.dtype), training.dtype == BF16, tiled)
+    if tiled and training.dtype == BF16:
+        graph = lower_for_tiles(graph)
     graph = recompute(graph, whole_layers=training.recompute)
     evaluation = lower_precision(pack_operands(training.evaluation, training.weights, training.dtype), tiled=tiled)
     renamed: dict[str, str] = {}

@@ -115,7 +115,7 @@ class GpuProgram:
             for key, index in {key: index for index, key in keys.items()}.items()
         }
         self._launcher.load(launch for each in launches.values() for launch in each)
-        rows = [sizes[index][dim] for index in kernels for dim in self._kernels[index].rows]
+        rows = [self._sizes[dim] for index in kernels for dim in self._kernels[index].rows]
         hasty = next(haste for most, haste in HASTES.items() if max(rows, default=2**40) <= most)
 
         def call(index: int, launch: Launch) -> Call:

@@ -22,7 +22,7 @@ class Lowered(NamedTuple):
     skeleton: Skeleton
     buffers: dict[str, str]
     dims: dict[Dim, Dim]
-    rows: list[Dim]  # The sizes that count the rows of what it writes.
+    rows: list[Dim]  # The sizes that count the rows of the activations that it writes.
     site: int
 
 
@@ -40,7 +40,7 @@ def lower_kernels(target: Target, schedule: Schedule, bounds: Sizes) -> list[Low
             skeletons[key] = skeleton_for(Frame(target, signature, limits, steady))
         frame = skeletons[key].frame
         buffers.update(zip(frame.scratch, kernel.scratch, strict=False))
-        rows = [first for name in frame.kernel.writes if (first := frame.forms[name].shape[0]) in dims]
+        rows = [graph.buffers[name].shape[0] for name in kernel.writes if graph.buffers[name].role.transient]
         site = next((node.op.site for node in kernel.nodes if node.op.site is not None), 0)
         lowered.append(Lowered(skeletons[key], buffers, dims, [each for each in rows if isinstance(each, Dim)], site))
     return lowered

@@ -60,8 +60,11 @@ def evaluate_for(target: Target, dtype: DType, formula: Formula, *arguments: Ter
     def sigmoid(x: Value) -> Value:
         return tl.fma(_instruction("tanh.approx.f32 $0, $1;", "=f,f", x * 0.5, tl.float32), 0.5, 0.5)
 
+    def subtract(a: Term, b: Term) -> Term:
+        return tl.fma(-factors[b][0], factors[b][1], a) if b in factors else add(a, -b)
+
     quick = {"sigmoid": sigmoid} if target.is_nvidia and not target.interpreted else {}
-    return evaluate(formula, *arguments, operations={**_TRITON, "mul": multiply, "add": add, **quick})
+    return evaluate(formula, *arguments, operations={**_TRITON, "mul": multiply, "add": add, "sub": subtract, **quick})
 
 
 def _instruction(text: str, constraints: str, operand: Value, result: Value, pure: bool = True) -> Value:
@@ -103,11 +106,11 @@ def convert(target: Target, stored: Value, old: DType, new: DType) -> Value:
     return stored if old == new else narrow(target, widen(target, stored, old), new)
 
 
-def dot(target: Target, dtype: DType, left: Value, right: Value, sums: Value | None = None, terms: int = 6) -> Value:
-    """Of two matrices in `dtype`, with f32 sums. Six bf16 products give the precision of f32, and sooner; three give 16 bits."""
+def dot(target: Target, dtype: DType, left: Value, right: Value, sums: Value | None = None) -> Value:
+    """Of two matrices in `dtype`, with f32 sums. Six bf16 products give the precision of f32, and sooner."""
     if target.interpreted:
         return tl.dot(widen(target, left, dtype), widen(target, right, dtype), acc=sums, input_precision="ieee")
-    return tl.dot(left, right, acc=sums, input_precision=f"bf16x{terms}" if dtype == F32 else None)
+    return tl.dot(left, right, acc=sums, input_precision="bf16x6" if dtype == F32 else None)
 
 
 def interleave(values: Sequence[Value]) -> Value:

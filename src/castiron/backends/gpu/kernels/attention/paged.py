@@ -6,7 +6,7 @@ from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, numbe
 from castiron.backends.gpu.kernels.attention.heads import FORWARD, Blocking, Blockings, Causal, Heads, Softmax
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.maths import NEVER, await_earlier
-from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, power_of_two, tl, when
+from castiron.backends.gpu.source import Value, Variable, both, ceil_div, loop, power_of_two, tl, when
 from castiron.backends.gpu.tile import Rows
 from castiron.ir.buffers import Role
 from castiron.ir.dims import Sizes, fixed
@@ -14,7 +14,8 @@ from castiron.ir.dtypes import I32
 from castiron.primitives import PAGE_TOKENS, Attention
 
 PREFILL: Blockings = FORWARD | {128: Blocking(128, 64, 8, 5, 2)}
-DECODE: Blockings = {128: Blocking(16, 64, 4, 3), 256: Blocking(16, 64, 4, 3), 2048: Blocking(16, 32, 4, 1)}
+DECODE: Blockings = {128: Blocking(16, 128, 4, 3), 256: Blocking(16, 64, 4, 3), 2048: Blocking(16, 32, 4, 1)}
+EARLY = True
 MOST_SPANS, SHORTEST_SPAN, DECODE_PROGRAMS = 32, 128, 2
 _SEARCH = 128
 
@@ -48,17 +49,18 @@ class PagedKernel(Skeleton):
             options = dict(**blocking.options, early=True)
             yield Launch.of(self._decode, blocking, tasks=pairs * spans, numbers=(spans,), **options)
 
-    def _cached(self, pages: Value, kv_head: Value, first: Value, count: int, stop: Value) -> tuple[Value, Value]:
-        """Keys and values. Slots from `stop` on may hold anything, and are not read."""
+    def _slots(self, pages: Value, kv_head: Value, first: Value, count: int, stop: Value) -> Rows:
+        """Slots from position `stop` on may hold anything, and are not read."""
         positions = (first + tl.arange(0, count))[:, None]
-        live = positions < stop
         if count <= PAGE_TOKENS:
-            page = tl.load(pages + first // PAGE_TOKENS)
+            page = tl.load(pages + first // PAGE_TOKENS, first < stop)
         else:
-            page = masked_load(pages + positions // PAGE_TOKENS, live)
+            page = masked_load(pages + positions // PAGE_TOKENS, positions < stop)
         slots = kv_head.to(tl.int64) * self.frame.length(self._keys, 1) + (page * PAGE_TOKENS + positions % PAGE_TOKENS)
-        rows = Rows(slots, count, live)
-        return self._heads.load(self._keys, rows), self._heads.load(self._values, rows)
+        return Rows(slots, count, positions < stop)
+
+    def _cached(self, slots: Rows) -> tuple[Value, Value]:
+        return self._heads.load(self._keys, slots), self._heads.load(self._values, slots)
 
     def _find(self, block: Value, size: int) -> tuple[Value, Value]:
         """The rows of a block of queries. Sequence s numbers its blocks from (its first row // size + s) on."""
@@ -82,7 +84,7 @@ class PagedKernel(Skeleton):
                 rows, stop = Rows.span(top, size, end), position + tl.minimum(end - top, size)
                 softmax, pages = Softmax(heads, heads.load(self._q, rows, head), size), frame.row(self._pages, seat)
                 for key in (index * step for index in loop(0, ceil_div(stop, step))):
-                    cached = self._cached(pages, head // heads.group, key, step, stop)
+                    cached = self._cached(self._slots(pages, head // heads.group, key, step, stop))
                     softmax.absorb(*cached, Causal.of(position, size, key, step))
                 frame.store(self.node.outputs[0], heads.tile(rows, head), softmax.result())
 
@@ -96,14 +98,22 @@ class PagedKernel(Skeleton):
             length, seat = tl.load(frame[self._positions] + token) + 1, tl.load(frame[self._seats] + token)
             share = ceil_div(tl.maximum(ceil_div(length, spans), SHORTEST_SPAN), step)  # In steps.
             used, pages = ceil_div(length, share * step), frame.row(self._pages, seat)
+            start = span * share * step
+            slots, positions = self._slots(pages, kv_head, start, step, length), (start + tl.arange(0, step))[:, None]
+            # What earlier steps cached is asked for while this step's keys are still being made.
+            old = positions < length - 1 - (frame.length(self._q) - frame.length(self._firsts))
+            early = self._cached(slots._replace(live=old)) if EARLY else ()
             await_earlier(frame.target)
             with when(span < used):
                 members = Rows.span(0, size, heads.group)
                 rows, head = members._replace(indices=token), kv_head * heads.group + members.indices
-                softmax = Softmax(heads, heads.load(self._q, rows, head), size)
-                for index in loop(span * share, tl.minimum((span + 1) * share, ceil_div(length, step))):
-                    causal = Causal(None, length - 1 - index * step, tl.arange(0, step)[None, :])
-                    softmax.absorb(*self._cached(pages, kv_head, index * step, step, length), causal)
+                softmax, lanes = Softmax(heads, heads.load(self._q, rows, head), size), tl.arange(0, step)[None, :]
+                late = self._cached(slots._replace(live=both(slots.live, old.eq(False))) if EARLY else slots)
+                keys, values = (tl.where(old, *pair) for pair in zip(early, late, strict=True)) if EARLY else late
+                softmax.absorb(keys, values, Causal(None, length - 1 - start, lanes))
+                for index in loop(span * share + 1, tl.minimum((span + 1) * share, ceil_div(length, step))):
+                    cached = self._cached(self._slots(pages, kv_head, index * step, step, length))
+                    softmax.absorb(*cached, Causal(None, length - 1 - index * step, lanes))
                 with when(used.eq(1)):
                     frame.store(self.node.outputs[0], heads.tile(rows, head), softmax.result())
                 with when(used > 1):

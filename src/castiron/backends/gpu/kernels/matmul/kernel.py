@@ -116,7 +116,7 @@ class MatmulKernel(Skeleton):
             grade = max(self._grade(sizes), 16)
             choice, staged = self._choices[grade], self._staged[grade]
             yield from row_launches([self._passes[copy] for copy in staged.values()], sizes)
-            chosen = sorted(zip(self._parts, choice.tilings, rows, strict=True), key=lambda each: each[1].splits)
+            chosen = sorted(zip(self._parts, choice.tilings, rows, strict=True), key=lambda each: each[1].order)
             phases = tuple((self._trace, part, tiling, tuple(staged.items())) for part, tiling, _ in chosen)
             tasks = tuple(tiling.splits * tiling.tiles(count, self._covered(part)) for part, tiling, count in chosen)
             yield Launch(Code(phases, choice.warps, choice.stages, choice.resident, choice.crowd), tasks)

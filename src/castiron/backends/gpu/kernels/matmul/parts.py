@@ -100,7 +100,8 @@ def _part(frame: Frame, nodes: list[Node]) -> Part:
         if isinstance(op := node.op, Matmul):
             left, right = Operand(node.inputs[0], op.left_transposed), Operand(node.inputs[1], op.right_transposed)
             (result,), stored = node.outputs, frame.forms[right.name].dtype
-            dtype = BF16 if stored == BF16 or (stored.block > 1 and not op.precise) else F32
+            rounds = not op.precise or frame.forms[left.name].dtype == BF16
+            dtype = BF16 if stored == BF16 or (stored.block > 1 and rounds) else F32
             depth = frame.forms[left.name].shape[0 if left.transposed else 1]
             products.append(Product(left, right, result, firsts.setdefault(total(result), result), depth, dtype))
     rows, columns = frame.forms[products[0].result].shape

@@ -121,8 +121,7 @@ class TileLoop:
                 blocks |= {each: tl.trans(each.block(first, start, self._head)) for each in rights}
                 for each in products:
                     (left, right), total = self._factors[each], sums[each.sum]
-                    terms = 3 if frame.forms[each.right.name].dtype.block > 1 else 6
-                    total.value = dot(frame.target, right.dtype, blocks[left], blocks[right], total.value, terms)
+                    total.value = dot(frame.target, right.dtype, blocks[left], blocks[right], total.value)
         return {name: each.value for name, each in sums.items()}
 
     def _steps(self, product: Product, piece: Index) -> Iterator[Index]:

@@ -32,6 +32,10 @@ class Tiling(NamedTuple):
     depth: int
     splits: int = 1  # Of the depth. Each leaves a partial result, and a second launch adds them.
 
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.splits, -self.columns
+
     def tiles(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
 
@@ -55,9 +59,9 @@ class _Shape(NamedTuple):
 
 WIDE_SHAPES = [
     _Shape(128, 256, 8, 4, 1, 1.0),
-    _Shape(128, 128, 4, 3, 2, 0.85),
-    _Shape(64, 128, 4, 4, 2, 0.7),
-    _Shape(64, 64, 4, 4, 3, 0.5),
+    _Shape(128, 128, 8, 5, 1, 0.8),
+    _Shape(64, 128, 4, 6, 1, 0.55),
+    _Shape(64, 64, 4, 6, 2, 0.35),
 ]
 WIDE_SPLITS = (2, 3, 4, 6, 8)
 _DEPTH = 64
@@ -66,7 +70,7 @@ _TILE_OVERHEAD = 256  # Starting and ending a tile takes as long as this much mo
 _PARTIAL_COST, _LAUNCH_COST = 5, 8 << 20
 
 THIN_STAGE_VALUES, THIN_STAGES, THIN_FILL, THIN_SHALLOWEST = 12288, 4, 0.9, 512
-VECTOR_BYTES, SHARE, BLOCK_COLUMNS, BLOCK_DEPTH = 18 << 10, 1, 64, 256
+VECTOR_BYTES, BLOCK_COLUMNS, BLOCK_DEPTH = 18 << 10, 64, 256
 
 
 def choose(target: Target, problems: Sequence[Problem]) -> Choice:
@@ -74,7 +78,7 @@ def choose(target: Target, problems: Sequence[Problem]) -> Choice:
         return _choose_thin(target, problems)
 
     def options(shape: _Shape) -> Iterator[tuple[Tiling, ...]]:
-        """Parts that fill whole rounds of the processors may stay unsplit, while the others even out the last."""
+        """Parts that fill whole rounds of the processors may stay as they are, while smaller pieces even out the last."""
         whole = [_fitted(each, shape, 1) for each in problems]
         yield tuple(whole)
         order = sorted(range(len(whole)), key=lambda index: -whole[index].tiles(*problems[index][:2]))
@@ -84,25 +88,24 @@ def choose(target: Target, problems: Sequence[Problem]) -> Choice:
             if (tiles := whole[index].tiles(*problems[index][:2])) <= room:
                 kept.add(index)
                 room -= tiles
+        halved = [each._replace(columns=max(each.columns // 2, 32)) for each in whole]
+        yield tuple((whole if index in kept else halved)[index] for index in range(len(whole)))
         for splits, spared in product(WIDE_SPLITS, (kept, ())):
             yield tuple(each if index in spared else each._replace(splits=splits) for index, each in enumerate(whole))
 
     def cost(shape: _Shape, tilings: tuple[Tiling, ...]) -> float:
-        """Of the busiest processor, when they take the tiles in turns, the unsplit ones first."""
-        pairs = sorted(zip(tilings, problems, strict=True), key=lambda pair: pair[0].splits)
+        """Of the busiest processor, when they take the tiles in turns, the largest first."""
+        pairs = sorted(zip(tilings, problems, strict=True), key=lambda pair: pair[0].order)
         busiest = taken = 0.0
         for tiling, each in pairs:
             turns = -(-taken // target.processors)
             taken += tiling.splits * tiling.tiles(*each[:2])
-            busiest += (-(-taken // target.processors) - turns) * (each.depth / tiling.splits + _TILE_OVERHEAD)
+            area = (tiling.rows * tiling.columns * each.sums + shape.rows * shape.columns / 4) / 1.25
+            busiest += (-(-taken // target.processors) - turns) * area * (each.depth / tiling.splits + _TILE_OVERHEAD)
         partials = sum(
             tiling.splits * each.rows * each.columns * each.sums for tiling, each in pairs if tiling.splits > 1
         )
-        return (
-            busiest * shape.rows * shape.columns / shape.speed
-            + partials * _PARTIAL_COST
-            + _LAUNCH_COST * (partials > 0)
-        )
+        return busiest / shape.speed + partials * _PARTIAL_COST + _LAUNCH_COST * (partials > 0)
 
     shapes = [each for each in WIDE_SHAPES if 6 * _DEPTH * (each.rows + each.columns) < target.shared_bytes]
     shape, tilings = min(
@@ -131,8 +134,8 @@ def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
         )
         depth = _side(problem.depth, min(power_of_two(fitting + 1) // 2, 256))
         if problem.blocks:  # Each thread unpacks a few neighbouring blocks, so that even their scales load ahead.
-            depth = min(power_of_two(max(problem.depth, 64)), BLOCK_DEPTH // (1 + problem.wide_factors))
-            return Tiling(rows, BLOCK_COLUMNS // min(problem.rights, SHARE), depth, splits)
+            depth = min(power_of_two(max(problem.depth, 64)), BLOCK_DEPTH // (1 + 3 * problem.wide_factors))
+            return Tiling(rows, BLOCK_COLUMNS, depth, splits)
         return Tiling(rows, columns, depth, splits)
 
     narrowest = 16 if max(each.rows for each in problems) <= 16 else 32
