@@ -187,7 +187,7 @@ def attention(dtype, heads, kv_heads, head_dim):
     return case
 
 
-def sample(vocab):
+def sample(vocab, rows=200):
     settings = np.array(
         [
             (0, 0, 1, 0, 1, 0, 0),
@@ -202,7 +202,7 @@ def sample(vocab):
             (1e-20, 10**6, 1, 0, 1, 0, 0),
         ]
     )
-    case, seats, rows = Case(), len(settings), 200
+    case, seats = Case(), len(settings)
     logits = case.rows("logits", vocab, [rows], scale=2)
     case.steps[0]["logits"][::3] = case.steps[0]["logits"][::3].round()  # Ties.
     integers = case.random.integers
@@ -254,13 +254,9 @@ def training_layer(width, counts):
     x, y = (case.rows(name, width, counts) for name in "xy")
     first, second = (case.apply(Matmul(), each, case.apply(pack, case.weight((width, width)))) for each in (x, y))
     total = case.apply(functions.silu, case.apply(functions.add, first, second), output=True)
-    sums = case.apply(functions.zero, case.weight((1, width)), output=True)
-    case.apply(
-        functions.add,
-        sums,
-        case.apply(AddRows(trace(functions.times(1), 1)), case.apply(functions.zero, case.weight((width,))), total),
-        output=True,
-    )
+    zeros = case.apply(functions.zero, case.weight((width,)))
+    sums = case.apply(AddRows(trace(functions.times(0.01), 1)), zeros, total)
+    case.apply(functions.add, case.apply(functions.zero, case.weight((1, width))), sums, output=True)
     case.apply(Matmul(left_transposed=True), x, case.apply(pack, y), output=True)
     return case
 

@@ -13,6 +13,8 @@ from models import judge, random_ids
 
 import castiron
 from castiron import CastironError
+from castiron.backends import Traits
+from castiron.backends.host import HostBackend
 
 SAMPLED = dict(temperature=1.0, seed=7, ignore_eos=True)
 PROMPTS = [random_ids(length, seed) for seed, length in enumerate([1, 7, 63, 64, 130, 257, 20, 300])]
@@ -227,3 +229,16 @@ def test_a_stream_that_nobody_reads_waits_and_then_goes_on(llama):
     assert len(progress) < 20
     list(stream)
     assert reader.completion == model.generate(PROMPTS[1], 300, **SAMPLED)
+
+
+@pytest.mark.parametrize("pool", [dict(cache_tokens=2048), dict(cache_tokens=320, context=256, chunk_tokens=50)])
+def test_running_a_step_ahead_changes_no_token(edited, monkeypatch, pool):
+    """As a GPU does. Requests end at their limits, at end tokens, and by giving up their pages."""
+    llama = edited(eos_token_id=[2, 7, 11])
+    prompts = [random_ids(length, length) for length in (1, 63, 64, 130, 5, 63, 129)]
+    settings = dict(max_tokens=90, temperature=1.5, repetition_penalty=1.3, frequency_penalty=0.2, seed=3)
+    waiting = castiron.load(llama).generate_batch(prompts, **settings)
+    assert {each.finish_reason for each in waiting} == {"stop", "length"}
+    monkeypatch.setattr(HostBackend, "traits", Traits(queued=True))
+    model = castiron.load(llama, max_batch=4, **pool)
+    assert [model.generate_batch(prompts, **settings) for _ in range(2)] == [waiting, waiting]

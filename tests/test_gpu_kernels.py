@@ -20,11 +20,14 @@ LARGE = [
     (attention, "f32", 2, 1, 256),
     (self_attention, "bf16", 4, 2, 128, 0.1, (2100, 1, 129)),
     (self_attention, "bf16", 2, 1, 256, 0.1),
+    (attention, "bf16", 32, 1, 16),
     (sample, 50257),
 ]
+SLOW = [each for each in CASES if each[0] is sample] + LARGE
+QUICK = [each for each in CASES if each not in SLOW] + [(sample, 45, 20), (sample, 2500, 10)]
 
 
-@pytest.mark.parametrize("case", [*CASES, *(pytest.param(each, marks=pytest.mark.gpu) for each in LARGE)], ids=describe)
+@pytest.mark.parametrize("case", [*QUICK, *(pytest.param(each, marks=pytest.mark.gpu) for each in SLOW)], ids=describe)
 def test_the_gpu_agrees_with_the_reference(case):
     check(case, open_backend("cuda", None))
 

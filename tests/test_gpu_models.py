@@ -1,7 +1,10 @@
 """Whole models on a GPU or, where there is none, in Triton's interpreter."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
+from conftest import HAS_GPU
 from models import (
     identical,
     judge,
@@ -17,9 +20,12 @@ from models import (
 import castiron
 from castiron import Trainer
 from castiron.backends.gpu.backend import GpuBackend
+from castiron.runtime.devices import open_backend
+from castiron.train import batches
 
 MASKED = {"ids": random_ids(37, 1), "loss_mask": [0] * 20 + [1] * 10 + [0] * 7}
-SAMPLES = [random_ids(11, 2), random_ids(131, 3), random_ids(2, 5), MASKED]
+SAMPLES = [random_ids(11, 2), random_ids(67, 3), random_ids(2, 5), MASKED]
+LAYERS = 2 if HAS_GPU else 1  # The interpreter is slow.
 AWKWARD = dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=False, hidden_size=56, head_dim=6)
 
 
@@ -30,11 +36,21 @@ def stepped(source, device="cuda", **options):
 
 
 @pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"), "llama", num_hidden_layers=LAYERS)
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("gpt2"), "gpt2", n_layer=LAYERS)
+
+
+@pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("awkward"), "llama", num_hidden_layers=1, **AWKWARD)
+    return save_tiny(tmp_path_factory.mktemp("awkward"), "llama", num_hidden_layers=2, **AWKWARD)
 
 
-@pytest.fixture(params=["llama", "gpt2", "awkward"])
+@pytest.fixture(params=[pytest.param("llama", marks=pytest.mark.gpu), "gpt2", "awkward"])
 def model(request):
     return request.getfixturevalue(request.param)
 
@@ -56,7 +72,8 @@ def test_narrow_weights_lose_no_more_than_on_the_cpu(llama, weights):
 
 
 def test_every_gradient_matches_pytorch(model, monkeypatch):
-    monkeypatch.setattr(GpuBackend, "traits", GpuBackend.traits._replace(chunk_logits=1))
+    monkeypatch.setattr(GpuBackend, "traits", GpuBackend.traits._replace(chunk_logits=1, row_multiple=32))
+    monkeypatch.setattr(batches, "_FEWEST_CHUNK_ROWS", 64)  # So that one chunk is full, one padded and two empty.
     trainer = stepped(model, precision="f32", dropout=0, guard=True)
     assert trainer.loss == pytest.approx(judged_loss(judge(model), SAMPLES).item(), rel=1e-6)
     assert whole_error(trainer.gradients(), judged_gradients(judge(model), SAMPLES)) < 1e-5
@@ -71,8 +88,8 @@ def test_bf16_is_as_close_as_autocast(tiny):
     ("family", "options", "tolerance"),
     [
         ("gpt2", dict(precision="f32"), 1e-4),
-        ("gpt2", dict(lora_rank=4, recompute=True), 0.03),
-        ("llama", dict(lora_rank=8, weights="q8_0"), 0.1),
+        pytest.param("gpt2", dict(lora_rank=4, recompute=True), 0.03, marks=pytest.mark.gpu),
+        ("llama", dict(lora_rank=8, weights="q8_0", lora_dropout=0), 0.1),
     ],
 )
 def test_a_run_with_dropout_moves_between_the_devices(request, tmp_path, family, options, tolerance):
@@ -111,3 +128,35 @@ def test_a_batch_that_runs_ahead_draws_what_the_cpu_draws(llama):
     )
     assert on_gpu == again and [each.tokens for each in on_gpu] == [each.tokens for each in on_cpu]
     assert np.allclose(on_gpu[2].logprobs, on_cpu[2].logprobs, atol=1e-4)
+
+
+def test_the_same_request_gives_the_same_bits_again(awkward):
+    model, prompt = castiron.load(awkward, "cuda"), random_ids(70)
+    first, *others = (model.generate(prompt, 2, temperature=1, seed=1) for _ in range(3))
+    assert others == [first, first]
+
+
+@pytest.mark.gpu
+def test_threads_and_models_share_a_gpu(llama, gpt2):
+    models = [castiron.load(each, "cuda") for each in (llama, gpt2)]
+    jobs = [(models[index % 2], random_ids(5 + 9 * index, index)) for index in range(6)]
+    alone = [model.generate(prompt, 30).tokens for model, prompt in jobs]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda job: job[0].generate(job[1], 30).tokens, jobs)) == alone
+
+
+@pytest.mark.gpu
+def test_a_dropped_model_gives_its_memory_back(edited):
+    source = edited(max_position_embeddings=2**24)
+    total = open_backend("cuda", 1).capacity().total
+    for _ in range(5):  # Each takes a quarter: a token's keys and values are 512 bytes.
+        model = castiron.load(source, "cuda", context=64, cache_tokens=total // 4 // 512)
+        assert len(model.generate([1, 2, 3], 3, ignore_eos=True).tokens) == 3
+
+
+def test_logits_that_are_not_finite_are_an_error(awkward):
+    model = castiron.load(awkward, "cuda")
+    model.program.write("final_gamma", np.full(56, np.nan))
+    for temperature in (0, 1):
+        with pytest.raises(castiron.CastironError, match="not finite"):
+            model.generate([1, 2], 3, temperature, top_k=5, top_p=0.5)

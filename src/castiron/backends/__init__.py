@@ -29,6 +29,7 @@ class Traits(NamedTuple):
 
     tiled: bool = False  # Kernels work on tiles of rows: they read matrices either way round, and sum down columns.
     queued: bool = False  # `run` returns before the kernels end, so the host can stay a step ahead.
+    invariant: bool = True  # A token's bits do not depend on what shares its step, so a cached prefix changes none.
     chunk_tokens: int = 512  # Beyond this, a larger step of generation gains no speed,
     micro_tokens: int = 4096  # nor a larger micro-batch,
     chunk_logits: int = 16 << 20  # nor a larger chunk of the loss.

@@ -26,11 +26,17 @@ def plan(source: str, as_json: bool = False, train: bool = False, **given: Any) 
     options = take(TrainOptions if train else LoadOptions, given)
     refuse_rest(given, "is for generation, not for --train" if train else "needs --train")
     training = TrainingBlueprint.read(source, TrainOptions(**options)) if train else None
-    result = (training or Blueprint.read(source, LoadOptions(**options))).compiled.plan
+    compiled = (training or Blueprint.read(source, LoadOptions(**options))).compiled
+    result, device = compiled.plan, compiled.backend.description
     if as_json:
         choices = (
             {"micro_batch_tokens": training.micro_batch_tokens, "recompute": training.recompute} if training else {}
         )
-        print(json.dumps(choices | report.as_json(result)))
+        print(json.dumps({"device": device} | choices | report.as_json(result)))
     else:
-        Console().print(*report.as_tables(result), training.summary if training else "", highlight=False)
+        Console().print(
+            *report.as_tables(result),
+            f"For the device {device}.",
+            training.summary if training else "",
+            highlight=False,
+        )

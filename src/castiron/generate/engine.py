@@ -24,8 +24,7 @@ class _Flight(NamedTuple):
     """A step whose tokens the host has not seen yet."""
 
     rows: list[tuple[Request, int]]
-    tokens: Callable[[], Array]
-    logprobs: Callable[[], Array]
+    results: Callable[[], list[Array]]  # The tokens and their log-probabilities.
 
 
 class Engine:
@@ -89,7 +88,7 @@ class Engine:
             self._admitted.remove(request)
         chunks = self.scheduler.schedule()
         outputs = self._launch(chunks)
-        drawn = [self.program.read_later(name, outputs) for name in ("next_tokens", "next_logprobs")]
+        drawn = self.program.read_later(outputs, "next_tokens", "next_logprobs")
         self._land()
 
         rows, row = [], 0
@@ -104,7 +103,7 @@ class Engine:
                     request.awaited = 1
                     rows.append((request, row))
             row += wanted
-        self._flight = _Flight(rows, *drawn)
+        self._flight = _Flight(rows, drawn)
         if not self._queued or any(not request.logprobs for request, _ in rows):  # A first token never waits.
             self._land()
 
@@ -146,7 +145,7 @@ class Engine:
         flight, self._flight = self._flight, None
         if not flight or not flight.rows:
             return
-        tokens, logprobs = flight.tokens().tolist(), flight.logprobs().tolist()
+        tokens, logprobs = (each.tolist() for each in flight.results())
         for request, row in flight.rows:
             request.awaited = 0
             if math.isnan(logprobs[row]):

@@ -30,7 +30,10 @@ class Model:
         self.plan, self.device = self.program.compiled.plan, blueprint.compiled.backend.description
         self._max_batch = blueprint.options.max_batch
         known_ids = self.tokenizer.size if self.tokenizer else self.config.vocab
-        self._engine = Engine(self.program, known_ids, blueprint.options.prefix_cache)
+        remember = blueprint.options.prefix_cache
+        self._engine = Engine(
+            self.program, known_ids, blueprint.compiled.backend.traits.invariant if remember is None else remember
+        )
 
     def generate(
         self,
@@ -123,7 +126,7 @@ def load(
 ) -> Model:
     """Compile a model, given by its Hugging Face id or its folder, and load its weights.
 
-    device: "auto", "cpu", or "reference" for the slow NumPy back end.
+    device: "auto" (a GPU if one is usable), "cpu", "cuda", "cuda:N", or "reference" for the slow NumPy back end.
     weights: None keeps what is stored; "f32", "bf16", "f16" or "q8_0" converts while loading.
     context: the most tokens in one sequence. None is the model's limit, up to 8,192.
     threads: None is one for each physical core that the process may use.

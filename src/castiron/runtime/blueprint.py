@@ -34,7 +34,7 @@ class LoadOptions:
     cache_tokens: int | None = None
     max_batch: int = 16
     chunk_tokens: int | None = None
-    prefix_cache: bool = True
+    prefix_cache: bool | None = None
     random_weights: bool = False
     guard: bool = False
 

@@ -4,28 +4,33 @@ import contextlib
 import os
 import re
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from castiron.backends import Backend
 from castiron.errors import CastironError, require_integer
 from castiron.machine import default_threads
+
+if TYPE_CHECKING:
+    from castiron.backends.gpu.device import Device
 
 MAX_THREADS = 1024
 
 
 def open_backend(device: str, threads: int | None) -> Backend:
     count = default_threads() if threads is None else require_integer("threads", threads, 1, MAX_THREADS)
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device == "auto":
         device = os.environ.get("CASTIRON_DEVICE") or device
-    if device == "auto":
+    if device == "auto" and not interpreted:
         with contextlib.suppress(CastironError):
-            return _open_gpu(0, interpreted=False)
+            return _open_gpu(0, interpreted)
     if device in ("auto", "cpu"):
         from castiron.backends.cpu.backend import CpuBackend
         from castiron.backends.cpu.isa import host_target
 
         return CpuBackend(host_target(), count)
     if gpu := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", str(device)):
-        return _open_gpu(int(gpu[1] or 0), interpreted=os.environ.get("TRITON_INTERPRET") == "1")
+        return _open_gpu(int(gpu[1] or 0), interpreted)
     if device == "reference":
         from castiron.backends.reference import ReferenceBackend
 
@@ -36,12 +41,14 @@ def open_backend(device: str, threads: int | None) -> Backend:
 def _open_gpu(index: int, interpreted: bool) -> Backend:
     if not all(map(find_spec, ("triton", "cuda", "cuda.bindings"))):
         raise CastironError("A GPU needs the gpu extra. In Castiron's folder, run: pip install '.[gpu]'")
-    from castiron.backends.gpu.backend import GpuBackend
-
     if interpreted:
         from castiron.backends.gpu.interpreter import Interpreter
 
-        return GpuBackend(Interpreter())
-    from castiron.backends.gpu.cuda.device import CudaDevice
+        device: Device = Interpreter()
+    else:
+        from castiron.backends.gpu.cuda.device import CudaDevice
 
-    return GpuBackend(CudaDevice(index))
+        device = CudaDevice(index)
+    from castiron.backends.gpu.backend import GpuBackend
+
+    return GpuBackend(device)

@@ -1,5 +1,7 @@
 """Whether a plan fits its device."""
 
+import gc
+
 from castiron.errors import CastironError
 from castiron.machine import format_bytes
 from castiron.passes.plan import Plan
@@ -13,6 +15,10 @@ def describe_regions(plan: Plan) -> str:
 
 def check_fit(compiled: Compiled) -> None:
     capacity, plan = compiled.backend.capacity(), compiled.plan
+    if (
+        plan.total_bytes + capacity.reserve > capacity.available and gc.collect()
+    ):  # A dropped model may still hold some.
+        capacity = compiled.backend.capacity()
     if (needed := plan.total_bytes + capacity.reserve) > capacity.available:
         raise CastironError(
             f"This needs {format_bytes(needed)} of {capacity.name} ({describe_regions(plan)}), and "

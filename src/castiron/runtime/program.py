@@ -41,10 +41,20 @@ class Program:
         """A row-major buffer, or its first rows. The next run may change the result."""
         return self._shaped(name, self.arena.read(self._span(name, rows)))
 
-    def read_later(self, name: str, rows: int | None = None) -> Callable[[], Array]:
-        """The same as the runs so far will leave it, without waiting for them yet."""
-        data = self.arena.read_later(self._span(name, rows))
-        return lambda: self._shaped(name, data())
+    def read_later(self, rows: int, *names: str) -> Callable[[], list[Array]]:
+        """The same for neighbouring buffers, as the runs so far will leave them, without waiting for those yet."""
+        spans = [self._span(name, rows) for name in names]
+        start = min(span.start for span in spans)
+        take = self.arena.read_later(range(start, max(span.stop for span in spans)))
+
+        def arrays() -> list[Array]:
+            data = take()
+            return [
+                self._shaped(name, data[span.start - start : span.stop - start])
+                for name, span in zip(names, spans, strict=True)
+            ]
+
+        return arrays
 
     def _span(self, name: str, rows: int | None) -> range:
         placement, start = self.compiled.plan.buffers[name], self._offsets[name]

@@ -64,13 +64,13 @@ class Batches:
             )
         return Checked(index, ids, np.append(mask[1:].astype(bool), False))
 
-    def losses(self, samples: Iterable[Checked], segment: str, suffix: str = "") -> Iterator[Callable[[], Array]]:
+    def losses(self, samples: Iterable[Checked], segment: str, suffix: str = "") -> Iterator[Callable[[], list[Array]]]:
         """Run `segment` on every micro-batch. Gives each chunk's losses, as `Program.read_later` does."""
         for batch in self._micro_batches(samples):
             sizes, counts = self._fill(batch)
             self._program.run(sizes, segment)
             for index, count in enumerate(filter(None, counts)):
-                yield self._program.read_later(f"losses{index}{suffix}", count)
+                yield self._program.read_later(count, f"losses{index}{suffix}")
 
     def mean_loss(self, samples: Iterable[Sample], segment: str, suffix: str = "") -> float:
         loss, predicted = total(self.losses(self.check(samples), segment, suffix))
@@ -116,10 +116,10 @@ class Batches:
         return {TOKENS: len(ids), **sizes}, counts
 
 
-def total(chunks: Iterable[Callable[[], Array]]) -> tuple[float, int]:
+def total(chunks: Iterable[Callable[[], list[Array]]]) -> tuple[float, int]:
     """The sum of the losses, and how many there are."""
     loss, count = 0.0, 0
-    for losses in (read() for read in chunks):
+    for (losses,) in (read() for read in chunks):
         loss, count = loss + float(losses.sum(dtype=np.float64)), count + len(losses)
     return loss, count
 

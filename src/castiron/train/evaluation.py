@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from castiron.backends import Backend
 from castiron.data import Dataset
 from castiron.ir.buffers import Mode
 from castiron.ir.graph import STEP
@@ -12,7 +13,6 @@ from castiron.models.buffers import CONTEXT, TOKENS
 from castiron.models.config import NO_DROPOUT
 from castiron.runtime.blueprint import LoadOptions
 from castiron.runtime.compile import compile
-from castiron.runtime.devices import open_backend
 from castiron.runtime.files import ModelFiles
 from castiron.runtime.program import Program
 from castiron.runtime.weights import load_weights
@@ -20,7 +20,9 @@ from castiron.train.batches import Batches, Sample, loss_chunks
 from castiron.train.course import Progress
 
 
-def evaluate(files: ModelFiles, options: LoadOptions, dataset: Dataset, on_progress: Progress) -> float:
+def evaluate(
+    backend: Backend, files: ModelFiles, options: LoadOptions, dataset: Dataset, on_progress: Progress
+) -> float:
     """The mean loss per predicted token."""
 
     def samples() -> Iterator[Sample]:
@@ -29,7 +31,7 @@ def evaluate(files: ModelFiles, options: LoadOptions, dataset: Dataset, on_progr
             yield dataset[index]
 
     longest = int(dataset.lengths.max())
-    backend, files = open_backend(options.device, options.threads), files.fetched() if files.lacks_weights else files
+    files = files.fetched() if files.lacks_weights else files
     config, tokens = replace(files.config, dropout=NO_DROPOUT), max(longest, 2 * backend.traits.chunk_tokens)
     specs, stored = files.declare(config, Mode.TRAIN)
     specs, working = files.typed(specs, stored, options.weights)

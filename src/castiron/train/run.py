@@ -101,7 +101,7 @@ class Run:
         for epoch, batch in course.batches(trainer.steps):
             start = time.perf_counter()
             loss = trainer.step([course.dataset[index] for index in batch])
-            seconds, step = time.perf_counter() - start, trainer.steps
+            step, seconds = trainer.steps, time.perf_counter() - start  # On a GPU, the first waits for the update.
             record = {
                 "step": step,
                 "loss": loss,

@@ -16,7 +16,13 @@ from castiron.ir.schedule import Schedule
 class GpuBackend:
     device: Device
     traits = Traits(
-        tiled=True, queued=True, chunk_tokens=2048, micro_tokens=16384, chunk_logits=512 << 20, row_multiple=128
+        tiled=True,
+        queued=True,
+        invariant=False,
+        chunk_tokens=2048,
+        micro_tokens=16384,
+        chunk_logits=512 << 20,
+        row_multiple=128,
     )
 
     @property

@@ -28,7 +28,7 @@ class Device(Protocol):
 
     def launch(self, calls: Iterable[Call]) -> None: ...
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def record(self, calls: Iterable[Call]) -> Callable[[], None]:
         """Launches nothing. Each call of the result launches them all at once."""
 
     def time(self, groups: Sequence[Sequence[Call]]) -> list[float]:

@@ -1,6 +1,7 @@
 """A schedule's kernels, tied to an arena on a GPU."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import chain
 
 import numpy as np
 
@@ -9,20 +10,15 @@ from castiron.backends import Arena
 from castiron.backends.gpu.compiler import Routine
 from castiron.backends.gpu.device import Call, Device
 from castiron.backends.gpu.frame import SITE, TABLE, Code, Launch, pitch
+from castiron.backends.gpu.instructions import HASTY
 from castiron.backends.gpu.kernels.convert import SOURCE, WEIGHT, conversion
 from castiron.backends.gpu.lowering import lower_kernels
-from castiron.backends.gpu.maths import HASTY
 from castiron.backends.signature import Form
 from castiron.ir.dims import Dim, Sizes
 from castiron.ir.dtypes import Array
 from castiron.ir.schedule import Schedule
 
 _MOST_GRAPHS = 256
-HASTES = {
-    1: 2,
-    64: 0,
-    2**40: 0,
-}  # With no more rows than this, kernels are so brief that each lets the next one start at once.
 
 Values = Mapping[Hashable, int]  # What a routine's arguments stand for.
 
@@ -48,7 +44,7 @@ class Launcher:
 
 
 class GpuProgram:
-    """Sizes are arguments of the launches. The second time that kernels run with the same sizes, they become a graph."""
+    """Sizes are arguments of the launches. Kernels that run with the same sizes again become a graph."""
 
     def __init__(
         self, device: Device, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes
@@ -87,15 +83,12 @@ class GpuProgram:
         self._staging = None
         if kernels not in self._dims:
             self._dims[kernels] = list({dim for index in kernels for dim in self._kernels[index].dims.values()})
-        key = kernels, *(self._sizes[dim] for dim in self._dims[kernels])
+        key, graph = (kernels, *(self._sizes[dim] for dim in self._dims[kernels])), None
         if key in self._graphs:
-            graph = self._graphs.pop(key) or self._device.record(
-                [call for each in self._calls(kernels) for call in each]
-            )
+            graph = self._graphs.pop(key) or self._device.record(chain.from_iterable(self._calls(kernels)))
             graph()
         else:
-            graph = None
-            self._device.launch(call for each in self._calls(kernels) for call in each)
+            self._device.launch(chain.from_iterable(self._calls(kernels)))
         self._graphs[key] = graph
         if len(self._graphs) > _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
@@ -104,25 +97,26 @@ class GpuProgram:
         self._sizes.update(sizes)
         return self._device.time(list(self._calls(kernels)))
 
-    def _calls(self, kernels: range) -> Iterable[list[Call]]:
+    def _calls(self, kernels: range) -> Iterator[list[Call]]:
         """Of each kernel. The device can start on the first while the rest are worked out."""
-        sizes = {
-            index: {local: self._sizes[dim] for local, dim in self._kernels[index].dims.items()} for index in kernels
-        }
-        keys = {index: (self._kernels[index].skeleton, *sizes[index].values()) for index in kernels}
-        launches = {
-            key: [each for each in key[0].launches(sizes[index]) if sum(each.tasks)]
-            for key, index in {key: index for index, key in keys.items()}.items()
-        }
-        self._launcher.load(launch for each in launches.values() for launch in each)
-        rows = [self._sizes[dim] for index in kernels for dim in self._kernels[index].rows]
-        hasty = next(haste for most, haste in HASTES.items() if max(rows, default=2**40) <= most)
-
-        def call(index: int, launch: Launch) -> Call:
-            table = self._table(index, launch) if launch.table else 0
-            return self._launcher.call(launch, self._values[index] | sizes[index] | {HASTY: hasty, TABLE: table})
-
-        return ([call(index, launch) for launch in launches[keys[index]]] for index in kernels)
+        shared: dict[Hashable, list[Launch]] = {}  # Layers have the same ones.
+        plans, rows = [], set[int]()
+        for index in kernels:
+            lowered = self._kernels[index]
+            sizes = {local: self._sizes[dim] for local, dim in lowered.dims.items()}
+            if (key := (lowered.skeleton, *sizes.values())) not in shared:
+                shared[key] = [each for each in lowered.skeleton.launches(sizes) if sum(each.tasks)]
+            plans.append((index, sizes, shared[key]))
+            rows.update(self._sizes[dim] for dim in lowered.rows)
+        self._launcher.load(chain.from_iterable(shared.values()))
+        # Kernels for a single row are brief and small. Larger ones that start early crowd onto few processors.
+        hasty = int(rows == {1})
+        for index, sizes, launches in plans:
+            values = self._values[index] | sizes | {HASTY: hasty}
+            yield [
+                self._launcher.call(each, values | {TABLE: self._table(index, each)} if each.table else values)
+                for each in launches
+            ]
 
     def _table(self, index: int, launch: Launch) -> int:
         if (key := (index, launch.code)) not in self._tables:

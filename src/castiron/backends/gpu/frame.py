@@ -3,24 +3,15 @@
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from castiron.backends.gpu.maths import (
-    ELEMENT_NAMES,
-    HASTY,
-    await_earlier,
-    convert,
-    evaluate,
-    interleave,
-    let_next_start,
-    narrow,
-    scaled_bytes,
-)
+from castiron.backends.gpu.instructions import await_earlier, let_next_start, scaled_bytes
+from castiron.backends.gpu.maths import ELEMENT_NAMES, convert, evaluate, interleave, narrow
 from castiron.backends.gpu.source import Body, Index, Value, argument, both, loop, tl, tracing, when
 from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Tile
 from castiron.backends.signature import Form, Signature
 from castiron.formats import BLOCK_FORMATS
 from castiron.formats.base import Field
-from castiron.ir.buffers import Panels, Role
+from castiron.ir.buffers import Role
 from castiron.ir.dims import Extent, Shape, Sizes, fixed, round_up, substitute, symbols
 from castiron.ir.dtypes import F32, DType
 
@@ -63,9 +54,7 @@ def number(index: int) -> Value:
 
 def trace_code(code: Code, target: Target) -> Body:
     with tracing() as body:
-        if target.overlaps_launches:
-            with when(argument(HASTY) > 1):
-                let_next_start()
+        let_next_start(target)
         if not code.early:
             await_earlier(target)
         before: Index = 0
@@ -109,8 +98,8 @@ class Frame:
         self.bounds, self.steady, self.scratch = bounds, steady, dict[str, Role]()
         self.companions: dict[str, str] = {}  # Scratch that lives on with an operand, for the kernels that read that.
 
-    def reserve(self, name: str, shape: Shape, dtype: DType = F32, layout: Panels | None = None) -> str:
-        self.forms[name], self.scratch[name] = Form(shape, dtype, layout), Role.SCRATCH
+    def reserve(self, name: str, shape: Shape, dtype: DType = F32, role: Role = Role.SCRATCH) -> str:
+        self.forms[name], self.scratch[name] = Form(shape, dtype, None), role
         return name
 
     def bound(self, extent: Extent) -> int:

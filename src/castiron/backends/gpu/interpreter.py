@@ -1,6 +1,7 @@
 """Runs the GPU's kernels on the host, a program at a time, for tests and debugging."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from timeit import timeit
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from castiron.backends import Capacity
 from castiron.backends.gpu.compiler import Routine
 from castiron.backends.gpu.device import Call
-from castiron.backends.gpu.target import INTERPRETER
+from castiron.backends.gpu.target import Target
 from castiron.backends.host import HostArena, HostBackend
 
 
@@ -28,7 +29,14 @@ def _taking_integers(routine: Routine) -> Routine:
 
 
 class Interpreter:
-    name, target = "Triton's interpreter", INTERPRETER
+    """It passes for a small H100."""
+
+    name, target = "Triton's interpreter", Target(90, processors=4, shared_bytes=227 << 10, interpreted=True)
+
+    def __init__(self) -> None:
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = replace(builder.options, sanitize_overflow=False)  # Half of its time, and Philox overflows.
 
     def capacity(self) -> Capacity:
         return HostBackend().capacity()
@@ -44,8 +52,8 @@ class Interpreter:
             for function, programs, arguments in calls:
                 function[(programs,)](*arguments)
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
-        return partial(self.launch, calls)
+    def record(self, calls: Iterable[Call]) -> Callable[[], None]:
+        return partial(self.launch, list(calls))
 
     def time(self, groups: Sequence[Sequence[Call]]) -> list[float]:
         return [timeit(self.record(calls), number=1) for calls in groups]

@@ -4,7 +4,8 @@ from castiron.backends import Arena, Limits
 from castiron.backends.gpu.device import Device
 from castiron.backends.gpu.executable import Launcher, Values
 from castiron.backends.gpu.frame import Launch, Tasks
-from castiron.backends.gpu.maths import HASTY, dot, narrow
+from castiron.backends.gpu.instructions import HASTY
+from castiron.backends.gpu.maths import dot, narrow
 from castiron.backends.gpu.source import Variable, argument, loop, tl
 from castiron.backends.gpu.target import Target
 from castiron.ir.dtypes import BF16, F16, F32, DType

@@ -13,7 +13,7 @@ from castiron.ir.graph import Graph
 from castiron.ir.schedule import Kernel, Schedule
 from castiron.primitives import CrossEntropyGradient, Matmul
 
-ROW_ALIGNMENT = 64  # Values.
+_ROW_ALIGNMENT = 64  # Values.
 
 
 class Lowered(NamedTuple):
@@ -32,8 +32,8 @@ def lower_kernels(target: Target, schedule: Schedule, bounds: Sizes) -> list[Low
     for kernel in schedule.kernels:
         signature, arguments = Signature.of(kernel._replace(scratch=()), graph.buffers)
         buffers = dict(zip(signature.kernel.operands, kernel.operands, strict=False))
-        locals = dims_of(form for _, form in signature.forms)
-        dims = dict(zip(locals, (each for each in arguments if isinstance(each, Dim)), strict=True))
+        named = (each for each in arguments if isinstance(each, Dim))
+        dims = dict(zip(dims_of(form for _, form in signature.forms), named, strict=True))
         limits = {**bounds, **{local: bounds[dim] for local, dim in dims.items()}}
         steady = frozenset(local for local, name in buffers.items() if graph.owner(name) not in changed)
         if (key := (signature, steady, *limits.values())) not in skeletons:
@@ -52,8 +52,8 @@ def lower(target: Target, schedule: Schedule, bounds: Sizes) -> Schedule:
     for name, spec in graph.buffers.items():
         if spec.dtype.block > 1:  # A row holds each field of all its blocks together, with its words aligned.
             graph.buffers[name] = spec._replace(layout=Panels(1, round_up(fixed(spec.shape[1]), 2 * spec.dtype.block)))
-        elif name in logits and spec.role.transient and (width := fixed(spec.shape[1])) % 8 and width > ROW_ALIGNMENT:
-            graph.buffers[name] = spec._replace(layout=Panels(1, ROW_ALIGNMENT))
+        elif name in logits and spec.role.transient and (width := fixed(spec.shape[1])) % 8 and width > _ROW_ALIGNMENT:
+            graph.buffers[name] = spec._replace(layout=Panels(1, _ROW_ALIGNMENT))
 
     kernels = []
     for kernel, lowered in zip(

@@ -1,15 +1,15 @@
-"""The table of primitives: formulas, conversions and products on Triton's values."""
+"""Formulas, conversions and products on Triton's values."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from castiron.backends.gpu.source import Term, Value, argument, split, tl, when
+from castiron.backends.gpu.instructions import rough_sigmoid, sigmoid
+from castiron.backends.gpu.source import Term, Value, split, tl
 from castiron.backends.gpu.target import Target
 from castiron.formats.bf16 import round_to_bf16
 from castiron.ir.dtypes import BF16, F16, F32, I32, DType
 from castiron.ir.formula import OPERATORS, Formula, Operations, trace
 
-HASTY = "hasty"
-LOG2_E = 1.4426950408889634
 NEVER = -1e30  # A score that loses to every other. Unlike minus infinity, it gives no NaN.
 
 ELEMENTS = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16, I32: tl.int32}
@@ -21,7 +21,7 @@ _TRITON: Operations = {
     "exp": tl.exp,
     "erf": tl.erf,
     "sqrt": tl.sqrt_rn,
-    "sigmoid": lambda x: 1.0 / (1.0 + tl.exp2(x * -LOG2_E)),
+    "sigmoid": sigmoid,
     "maximum": lambda a, b: tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL),
     "where": tl.where,
     "to_word": lambda x: as_word(x.to(tl.int32)),
@@ -57,37 +57,11 @@ def evaluate_for(target: Target, dtype: DType, formula: Formula, *arguments: Ter
     def add(a: Term, b: Term) -> Term:
         return tl.fma(*factors[b], a) if b in factors else tl.fma(*factors[a], b) if a in factors else a + b
 
-    def sigmoid(x: Value) -> Value:
-        return tl.fma(_instruction("tanh.approx.f32 $0, $1;", "=f,f", x * 0.5, tl.float32), 0.5, 0.5)
-
     def subtract(a: Term, b: Term) -> Term:
         return tl.fma(-factors[b][0], factors[b][1], a) if b in factors else add(a, -b)
 
-    quick = {"sigmoid": sigmoid} if target.is_nvidia and not target.interpreted else {}
-    return evaluate(formula, *arguments, operations={**_TRITON, "mul": multiply, "add": add, "sub": subtract, **quick})
-
-
-def _instruction(text: str, constraints: str, operand: Value, result: Value, pure: bool = True) -> Value:
-    return tl.inline_asm_elementwise(text, constraints, [operand], result, pure, 1)
-
-
-def keep_branch(target: Target) -> None:
-    """An instruction that does nothing, and stops the compiler from running both sides of the branch that it is in."""
-    if target.is_nvidia and not target.interpreted:
-        _instruction("mov.b32 $0, $1;", "=r,r", tl.program_id(0), tl.int32, pure=False)
-
-
-def scaled_bytes(target: Target, word: Value, scale: Value) -> list[Value]:
-    """Four signed bytes times a scale that fits an f16. Placed within 2^15, a byte needs no slow conversion."""
-    biased, offset = word ^ 0x80808080, scale * -(2.0**15 + 128)
-    if target.is_nvidia and not target.interpreted:
-        texts = (f"prmt.b32 $0, $1, 0x47000000, 0x74{index}4;" for index in range(4))
-        floats = [_instruction(text, "=r,r", biased, tl.uint32) for text in texts]
-    else:
-        floats = [(biased >> shift & 0xFF) << 8 | 0x47000000 for shift in range(0, 32, 8)]
-    values = [each.to(tl.float32, bitcast=True) for each in floats]
-    # The interpreter rounds the product within an fma.
-    return [(each - (2.0**15 + 128)) * scale if target.interpreted else tl.fma(each, scale, offset) for each in values]
+    quick: Operations = {"mul": multiply, "add": add, "sub": subtract, "sigmoid": partial(rough_sigmoid, target)}
+    return evaluate(formula, *arguments, operations={**_TRITON, **quick})
 
 
 def narrow(target: Target, floats: Value, dtype: DType) -> Value:
@@ -124,26 +98,3 @@ def deinterleave(values: Value, shape: list[int], count: int) -> list[Value]:
         return [tl.reshape(values, shape)]
     evens, odds = (deinterleave(each, shape, count // 2) for each in split(tl.reshape(values, [*shape, count // 2, 2])))
     return [each for pair in zip(evens, odds, strict=True) for each in pair]
-
-
-def byte_dot(target: Target, shorts: Value, word: Value, half: int, total: Value) -> Value:
-    """Adds the products of a word's two 16-bit integers with the two bytes in one half of another."""
-    if target.is_nvidia and not target.interpreted:
-        text = f"dp2a.{('lo', 'hi')[half]}.s32.s32 $0, $1, $2, $3;"
-        return tl.inline_asm_elementwise(text, "=r,r,r,r", [shorts, word, total], tl.int32, True, 1)
-    shorts, word = (each.to(tl.int32, bitcast=True) for each in (shorts, word))
-    return (
-        total + (shorts << 16 >> 16) * (word << 24 - 16 * half >> 24) + (shorts >> 16) * (word << 16 - 16 * half >> 24)
-    )
-
-
-def let_next_start() -> None:
-    tl.extra.cuda.gdc_launch_dependents()
-
-
-def await_earlier(target: Target) -> None:
-    """Until this, a kernel may read only what no kernel writes, and may write nothing."""
-    if target.overlaps_launches:
-        tl.extra.cuda.gdc_wait()
-        with when(argument(HASTY) > 0):
-            let_next_start()

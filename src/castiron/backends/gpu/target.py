@@ -14,6 +14,10 @@ class Target(NamedTuple):
         return isinstance(self.architecture, int)
 
     @property
+    def runs_ptx(self) -> bool:
+        return self.is_nvidia and not self.interpreted
+
+    @property
     def has_copy_engine(self) -> bool:
         """Whether tiles can be fetched whole, through tensor descriptors."""
         return isinstance(self.architecture, int) and self.architecture >= 90
@@ -22,9 +26,3 @@ class Target(NamedTuple):
     def overlaps_launches(self) -> bool:
         """Whether a kernel can start while the one before it still runs (programmatic dependent launch)."""
         return self.has_copy_engine and not self.interpreted
-
-
-H100 = Target(90, 132, 227 << 10)
-A100 = Target(80, 108, 163 << 10)
-MI300 = Target("gfx942", 304, 64 << 10)
-INTERPRETER = H100._replace(processors=4, interpreted=True)

@@ -20,10 +20,6 @@ class _Pinned:
         stream.release_with(self, cu.cuEventDestroy, self._done)
         self.bytes: Array = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
 
-    def upload(self, address: int, size: int) -> None:
-        check(cu.cuMemcpyHtoDAsync(address, self.address, size, self._stream.handle))
-        check(cu.cuEventRecord(self._done, self._stream.handle))
-
     def download(self, address: int, size: int) -> None:
         check(cu.cuMemcpyDtoHAsync(self.address, address, size, self._stream.handle))
         check(cu.cuEventRecord(self._done, self._stream.handle))
@@ -43,17 +39,16 @@ class CudaArena:
         self._spare: dict[int, list[_Pinned]] = {}  # By size.
 
     def window(self, span: range) -> Array:
-        self._window, self._window_address = np.zeros(len(span), np.uint8), self.address + span.start
-        self._sent = [_Pinned(self._stream, len(span)) for _ in range(2)]  # The last one first.
-        self._sent[0].bytes[:] = 0
-        return self._window
+        self._window_start = span.start
+        self._window, self._sent = (np.zeros(len(span) // 8, np.int64) for _ in range(2))
+        return self._window.view(np.uint8)
 
     def send(self) -> None:
-        if not np.array_equal(self._window, self._sent[0].bytes):
-            self._stream.enter()
-            self._sent.reverse()
-            self._sent[0].settled()[:] = self._window
-            self._sent[0].upload(self._window_address, len(self._window))
+        """Only what changed. In decode that is a few words, which travel within the command itself."""
+        if len(changed := np.flatnonzero(self._window != self._sent)):
+            words = slice(int(changed[0]), int(changed[-1]) + 1)
+            self.write(self._window_start + 8 * words.start, self._window[words])
+            self._sent[words] = self._window[words]
 
     def write(self, offset: int, data: Array) -> None:
         self._stream.enter()

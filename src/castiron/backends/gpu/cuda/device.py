@@ -1,4 +1,4 @@
-"""Loads kernels, launches them, and records them as graphs."""
+"""Finds a GPU, and loads and launches kernels on it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -11,6 +11,7 @@ from castiron.backends import Capacity
 from castiron.backends.gpu.compiler import Routine, build
 from castiron.backends.gpu.cuda.arena import CudaArena
 from castiron.backends.gpu.cuda.driver import Stream, check, cu
+from castiron.backends.gpu.cuda.graph import Graph
 from castiron.backends.gpu.device import Call
 from castiron.backends.gpu.source import ENTRY
 from castiron.backends.gpu.target import Target
@@ -51,6 +52,7 @@ class CudaDevice:
         self._functions: dict[Routine, _Function] = {}
         self._words = np.zeros(_MOST_ARGUMENTS, np.int64)  # A 32-bit argument is the low half of its word.
         self._addresses = self._words.ctypes.data + 8 * np.arange(_MOST_ARGUMENTS)
+        self._arguments = self._addresses.ctypes.data
 
     @cached_property
     def _stream(self) -> Stream:
@@ -64,7 +66,6 @@ class CudaDevice:
     @cached_property
     def _config(self) -> Any:
         config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.hStream = self._stream.handle
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
@@ -93,54 +94,40 @@ class CudaDevice:
             self._functions[routine] = _Function(handle, 32 * routine.warps, shared_bytes, workspace_bytes)
         return [self._functions[each] for each in routines]
 
+    def _fill(self, settings: Any, call: Call) -> None:
+        """The driver copies the arguments before it returns."""
+        function, programs, arguments = call
+        assert programs * function.workspace_bytes <= _WORKSPACE
+        self._words[: len(arguments) + 2] = *arguments, self._workspace.address, 0  # Triton adds these two.
+        settings.gridDimX, settings.blockDimX, settings.sharedMemBytes = (
+            programs,
+            function.threads,
+            function.shared_bytes,
+        )
+        settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1
+
     def launch(self, calls: Iterable[Call]) -> None:
         self._stream.enter()
-        config, workspace, addresses = self._config, self._workspace.address, self._addresses.ctypes.data
-        for function, programs, arguments in calls:
-            assert programs * function.workspace_bytes <= _WORKSPACE
-            self._words[: len(arguments) + 2] = *arguments, workspace, 0  # Triton adds these two.
-            config.gridDimX, config.blockDimX, config.sharedMemBytes = programs, function.threads, function.shared_bytes
-            check(cu.cuLaunchKernelEx(config, function.handle, addresses, 0))
+        for call in calls:
+            self._fill(self._config, call)
+            check(cu.cuLaunchKernelEx(self._config, call.function.handle, self._arguments, 0))
 
-    def _graph(self, fill: Callable[[], None]) -> Callable[[], None]:
-        stream = self._stream
-        self.launch(())  # Allocates now what the first launch would.
-        check(cu.cuStreamBeginCapture(stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        try:
-            fill()
-        finally:
-            graph = check(cu.cuStreamEndCapture(stream.handle))
-        instance = check(cu.cuGraphInstantiate(graph, 0))
-        check(cu.cuGraphDestroy(graph))
+    def _add(self, graph: Graph, calls: Iterable[Call]) -> None:
+        for call in calls:
+            self._fill(settings := cu.CUDA_KERNEL_NODE_PARAMS(), call)
+            settings.func, settings.kernelParams = call.function.handle, self._arguments
+            graph.add_kernel(settings, self.target.overlaps_launches)
 
-        def replay() -> None:
-            stream.enter()
-            check(cu.cuGraphLaunch(instance, stream.handle))
-
-        stream.release_with(replay, cu.cuGraphExecDestroy, instance)
-        return replay
-
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
-        return self._graph(lambda: self.launch(calls))
+    def record(self, calls: Iterable[Call]) -> Callable[[], None]:
+        self._add(graph := Graph(self._stream), calls)
+        return graph.replay
 
     def time(self, groups: Sequence[Sequence[Call]]) -> list[float]:
         """Within a graph, so that the host's pace does not count."""
-        self._stream.enter()
-        marks = [check(cu.cuEventCreate(0)) for _ in range(len(groups) + 1)]
-
-        def fill() -> None:
-            for mark, calls in zip(marks, [(), *groups], strict=True):
-                self.launch(calls)
-                check(
-                    cu.cuEventRecordWithFlags(
-                        mark, self._stream.handle, cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
-                    )
-                )
-
-        replay = self._graph(fill)
-        replay()
+        graph, marks = Graph(self._stream), []
+        for calls in [(), *groups]:
+            self._add(graph, calls)
+            marks.append(graph.add_mark())
+        graph.replay()
         self._stream.wait()
-        seconds = [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(marks)]
-        for mark in marks:
-            check(cu.cuEventDestroy(mark))
-        return seconds
+        return [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(marks)]

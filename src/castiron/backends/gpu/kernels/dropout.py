@@ -11,7 +11,7 @@ from castiron.ir.dims import Sizes, fixed
 from castiron.primitives import Draw, DropoutMask
 from castiron.primitives.dropout import SAMPLE_BITS
 
-TOKENS_A_PROGRAM = 128
+_TOKENS = 128
 
 
 def draw_words(frame: Frame, draw: Draw, word: Value, rows: Value, samples: Value, key: str) -> Value:
@@ -41,15 +41,15 @@ def kept_in_tile(frame: Frame, mask: str, tile: Tile) -> Value:
 
 class MaskKernel(Skeleton):
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
-        blocks = ceil_div(self.rows(self.node.inputs[0], sizes), TOKENS_A_PROGRAM)
+        blocks = ceil_div(self.rows(self.node.inputs[0], sizes), _TOKENS)
         yield Launch.of(self._draw, tasks=blocks * self.rows(self.node.outputs[0], sizes))
 
     def _draw(self, tasks: Tasks) -> None:
         frame, (positions, samples, key), (mask,) = self.frame, self.node.inputs, self.node.outputs
         assert isinstance(self.node.op, DropoutMask)
         for task in tasks():
-            word, tokens = task % frame.length(mask), task // frame.length(mask) * TOKENS_A_PROGRAM
-            tokens += tl.arange(0, TOKENS_A_PROGRAM)
+            word, tokens = task % frame.length(mask), task // frame.length(mask) * _TOKENS
+            tokens += tl.arange(0, _TOKENS)
             live = tokens < frame.length(positions)
             rows, indices = (masked_load(frame[name] + tokens, live) for name in (positions, samples))
             tl.store(

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks
+from castiron.backends.gpu.instructions import LOG2_E
 from castiron.backends.gpu.kernels.skeleton import Skeleton
-from castiron.backends.gpu.maths import LOG2_E, NEVER, widen
+from castiron.backends.gpu.maths import NEVER, widen
 from castiron.backends.gpu.source import Value, Variable, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.ir.dims import Sizes
@@ -12,11 +13,11 @@ from castiron.ir.dtypes import F32
 from castiron.ir.graph import Node
 from castiron.primitives import NO_TARGET, CrossEntropy
 
-BLOCK, WARPS = 16384, 32
+_BLOCK, _WARPS = 16384, 32  # So large that a processor has one row at a time, and all rows at work fit the cache.
 
 
-def load_logits(frame: Frame, logits: str, tile: Tile, **hints: str) -> Value:
-    values, inside = frame.load(logits, tile, **hints), tile.columns.inside(frame.forms[logits].width)
+def load_logits(frame: Frame, logits: str, tile: Tile) -> Value:
+    values, inside = frame.load(logits, tile), tile.columns.inside(frame.forms[logits].width)
     return values if inside is None else tl.where(inside, values, NEVER)
 
 
@@ -25,10 +26,10 @@ class LossKernel(Skeleton):
         super().__init__(frame)
         self._logits, self._targets = self.node.inputs[:2]
         self._vocab = frame.forms[self._logits].width
-        self._block = min(power_of_two(self._vocab), BLOCK)
+        self._block = min(power_of_two(self._vocab), _BLOCK)
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
-        yield Launch.of(self._trace, tasks=self.rows(self._logits, sizes), warps=max(WARPS * self._block // BLOCK, 1))
+        yield Launch.of(self._trace, tasks=self.rows(self._logits, sizes), warps=max(_WARPS * self._block // _BLOCK, 1))
 
     def _trace(self, tasks: Tasks) -> None:
         frame, last = self.frame, self.frame.kernel.nodes[-1]

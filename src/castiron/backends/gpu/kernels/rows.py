@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number, pitch
+from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number
+from castiron.backends.gpu.instructions import await_earlier
 from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
 from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
-from castiron.backends.gpu.maths import await_earlier
 from castiron.backends.gpu.source import Index, Term, Value, Variable, ceil_div, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.ir.dims import Shape, Sizes, fixed
 from castiron.ir.graph import Node, Pattern
 from castiron.primitives import AddRows, CacheWrite
 
-_TILE_VALUES, _VALUES_A_THREAD = 2048, 8
-SUMMING = 1024, 8
 _SUMMERS = 5  # Programs on each processor, if they sum down the columns. Each leaves a row of partial sums.
 
 
@@ -66,36 +64,35 @@ class RowPass:
         nodes: Sequence[Node],
         shape: Shape,
         given: Callable[[Tile], Mapping[str, Term]] | None = None,
-        given_names: Sequence[str] = (),
     ) -> None:
         self._frame, self._nodes, self._given, self._head = frame, nodes, given, turned_head(nodes)
-        self._rows = shape[0] if len(shape) > 1 else 1
-        self._width = max([fixed(shape[-1]), *(pitch(frame.forms[name]) for name in given_names)])
+        self._rows, self._width = shape[0] if len(shape) > 1 else 1, fixed(shape[-1])
         whole = any(node.op.pattern is Pattern.ROW for node in nodes)
         summing = any(isinstance(node.op, AddRows) for node in nodes)
-        values, each = SUMMING if summing and whole else (_TILE_VALUES, _VALUES_A_THREAD)
-        if any(frame.forms[name].dtype.block > 1 for node in nodes for name in node.inputs):
-            values, each = 4096, 32  # A block for each thread.
+        self._unpacks = any(frame.forms[name].dtype.block > 1 for node in nodes for name in node.inputs)
+        # The values of a tile and of a thread: a whole block, or fewer where more must be held at once.
+        values, each = (4096, 32) if self._unpacks else (1024 if given or (summing and whole) else 2048, 8)
         self._columns = power_of_two(self._width) if whole else min(power_of_two(self._width), 32 * each)
-        self._mixed = each != 32
-        self._height = max((1024 if given else values) // self._columns, 1)
-        self._strips = ceil_div(self._width, self._columns)
+        self._height, self._strips = max(values // self._columns, 1), -(-self._width // self._columns)
         self.warps = min(max(self._height * self._columns // (32 * each), 4), 16)
         self._summers = ceil_div(_SUMMERS * frame.target.processors, self._strips) if summing else 0
-        self.sums = ColumnSums(frame, nodes, self._bands(frame.bounds))
+        self.sums = ColumnSums(frame, nodes, self.bands(frame.bounds))
 
-    def _bands(self, sizes: Sizes) -> int:
+    def bands(self, sizes: Sizes) -> int:
         """How many programs share the rows of a strip."""
         tiles = ceil_div(size_of(self._rows, sizes), self._height)
         return int(min(tiles, self._summers or tiles))
 
-    def _trace(self, tasks: Tasks) -> None:
+    def tasks(self, sizes: Sizes) -> int:
+        return self.bands(sizes) * self._strips
+
+    def trace(self, tasks: Tasks) -> None:
         frame, height = self._frame, self._height
         count = frame.size(self._rows)
         for task in tasks():
             band = task // self._strips
             columns = Columns.span(
-                task % self._strips * self._columns, self._columns, self._width, self._head, self._mixed
+                task % self._strips * self._columns, self._columns, self._width, self._head, not self._unpacks
             )
             if not self._summers:
                 self._run(Tile(Rows.span(band * height, height, count), columns), early=True)
@@ -122,10 +119,10 @@ class RowPass:
 
 def row_launches(passes: Sequence[RowPass], sizes: Sizes, numbers: tuple[int, ...] = ()) -> Iterator[Launch]:
     """Passes that do not depend on each other, as one launch."""
-    code = Code(tuple((each._trace,) for each in passes), max((each.warps for each in passes), default=4), early=True)
-    yield Launch(code, tuple(each._bands(sizes) * each._strips for each in passes), numbers)
+    code = Code(tuple((each.trace,) for each in passes), max((each.warps for each in passes), default=4), early=True)
+    yield Launch(code, tuple(each.tasks(sizes) for each in passes), numbers)
     for each in passes:
-        yield from each.sums.launches(each._bands(sizes))
+        yield from each.sums.launches(each.bands(sizes))
 
 
 class RowKernel(Skeleton):

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load
+from castiron.backends.gpu.instructions import LOG2_E, await_earlier
 from castiron.backends.gpu.kernels.loss import load_logits
 from castiron.backends.gpu.kernels.skeleton import Skeleton
-from castiron.backends.gpu.maths import LOG2_E, NEVER, as_word, await_earlier, evaluate
+from castiron.backends.gpu.maths import NEVER, as_word, evaluate
 from castiron.backends.gpu.source import Term, Value, Variable, ceil_div, loop, power_of_two, repeat_while, tl, when
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.ir.dims import Sizes, round_up
@@ -167,7 +168,9 @@ class SampleKernel(Skeleton):
         floor = Variable(tl.maximum(tl.where(counted, by_count, tl.where(weighed, by_mass, row.min_p)), _TINY))
 
         block = max(min(_LIST_BLOCK, power_of_two(self._vocab)), self._block, 4)
-        candidates = _Candidates(*(self.frame.row(name, row.index) for name in (self._weights, self._tokens)), block)
+        candidates = _Candidates(
+            self.frame.row(self._weights, row.index), self.frame.row(self._tokens, row.index), block
+        )
         starts = tl.arange(0, power_of_two(self._blocks)) * self._block
         for first in loop(0, self._vocab, block):
             with when(tl.max(tl.where((starts >= first) & (starts < first + block), tops, 0.0), 0) >= floor.value):

@@ -7,21 +7,21 @@ which costs two more products than adding to the queries' atomically would, and 
 from collections.abc import Iterator
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, number
+from castiron.backends.gpu.instructions import LOG2_E
 from castiron.backends.gpu.kernels.attention.heads import Blocking, Blockings, Causal
-from castiron.backends.gpu.kernels.attention.samples import Block, SampleKernel
-from castiron.backends.gpu.maths import LOG2_E
+from castiron.backends.gpu.kernels.attention.samples import Block, WithinSamples
 from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, split, tl
 from castiron.backends.gpu.tile import Rows
 from castiron.ir.dims import Sizes
 from castiron.primitives import SelfAttentionGradient
 
-QUERIES: Blockings = {
+_QUERIES: Blockings = {
     128: Blocking(64, 64, 4, 3, 3),
     256: Blocking(128, 64, 8, 3),
     512: Blocking(64, 32, 8, 2),
     2048: Blocking(32, 32, 8, 1),
 }
-KEYS: Blockings = {
+_KEYS: Blockings = {
     128: Blocking(64, 64, 4, 3),
     256: Blocking(128, 32, 8, 3),
     512: Blocking(32, 32, 8, 2),
@@ -29,7 +29,7 @@ KEYS: Blockings = {
 }
 
 
-class BackwardKernel(SampleKernel):
+class BackwardKernel(WithinSamples):
     def __init__(self, frame: Frame) -> None:
         (node,) = frame.kernel.nodes
         assert isinstance(node.op, SelfAttentionGradient)
@@ -44,7 +44,7 @@ class BackwardKernel(SampleKernel):
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         heads = self.heads
         return self.turns(
-            sizes, (self._queries, heads.blocking(QUERIES), 1), (self._keys, heads.blocking(KEYS), heads.group)
+            sizes, (self._queries, heads.blocking(_QUERIES), 1), (self._keys, heads.blocking(_KEYS), heads.group)
         )
 
     def _slopes(

@@ -1,10 +1,12 @@
 """What all attention kernels share: tiles of one head, and the running softmax."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from castiron.backends.gpu.frame import Frame
-from castiron.backends.gpu.maths import LOG2_E, NEVER, dot, keep_branch, narrow
+from castiron.backends.gpu.frame import Code, Frame, Tasks
+from castiron.backends.gpu.instructions import LOG2_E, keep_branch
+from castiron.backends.gpu.maths import NEVER, dot, narrow
 from castiron.backends.gpu.source import Index, Value, Variable, both, power_of_two, tl, when
 from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Columns, Rows, Tile
@@ -18,13 +20,11 @@ class Blocking(NamedTuple):
     stages: int
     crowd: int = 1
 
-    @property
-    def options(self) -> dict[str, int]:
-        return {"warps": self.warps, "stages": self.stages, "crowd": self.crowd}
+    def code(self, phase: Callable[[Tasks, "Blocking"], None]) -> Code:
+        return Code(((phase, self),), self.warps, self.stages, crowd=self.crowd)
 
 
-# By the most bytes in a head.
-Blockings = dict[int, Blocking]
+Blockings = dict[int, Blocking]  # By the most bytes in a head.
 FORWARD: Blockings = {
     128: Blocking(64, 64, 4, 3, 3),
     256: Blocking(128, 64, 8, 3),

@@ -5,13 +5,13 @@ from math import log
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, number
 from castiron.backends.gpu.kernels.attention.heads import FORWARD, Blocking, Softmax
-from castiron.backends.gpu.kernels.attention.samples import SampleKernel
+from castiron.backends.gpu.kernels.attention.samples import WithinSamples
 from castiron.backends.gpu.source import tl
 from castiron.ir.dims import Sizes
 from castiron.primitives import SelfAttention
 
 
-class PackedKernel(SampleKernel):
+class PackedKernel(WithinSamples):
     def __init__(self, frame: Frame) -> None:
         (node,) = frame.kernel.nodes
         assert isinstance(node.op, SelfAttention)

@@ -1,19 +1,19 @@
 """What both directions of attention within packed samples share: finding tiles, and the dropout mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, number
 from castiron.backends.gpu.kernels.attention.heads import Blocking, Causal, Heads
 from castiron.backends.gpu.kernels.dropout import draw_words, unpack
 from castiron.backends.gpu.kernels.skeleton import Skeleton
-from castiron.backends.gpu.source import Value, Variable, both, ceil_div, loop, repeat_while, tl, when
+from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, repeat_while, tl, when
 from castiron.backends.gpu.tile import Rows
 from castiron.ir.dims import Sizes, round_up
 from castiron.ir.dtypes import I32
 from castiron.primitives import SelfAttention
 
-DRAWN = 32
+_DRAWN = 32  # Tokens to a program: so few that little is drawn beyond the diagonal.
 MASK_BYTES = 64 << 20  # Heads take turns at a larger mask, down to the query heads of one key head.
 
 
@@ -29,7 +29,7 @@ class Block(NamedTuple):
         return Rows(self.origin + positions, count, positions < self.length)
 
 
-class SampleKernel(Skeleton):
+class WithinSamples(Skeleton):
     """A launch takes `number(1)` query heads from `number(0)` on."""
 
     def __init__(self, frame: Frame, op: SelfAttention, inputs: Sequence[str], log_sums: str) -> None:
@@ -51,18 +51,16 @@ class SampleKernel(Skeleton):
             if keeps:
                 frame.companions[self._mask] = log_sums
 
-    def turns(self, sizes: Sizes, *kinds: tuple[object, Blocking, int]) -> Iterator[Launch]:
+    def turns(self, sizes: Sizes, *kinds: tuple[Callable[[Tasks, Blocking], None], Blocking, int]) -> Iterator[Launch]:
         """Each kind is a phase, its blocking, and how many query heads one of its programs takes."""
         tokens = self.rows(self.q, sizes)
         for first in range(0, self.heads.count, self._at_once):
             count = min(self._at_once, self.heads.count - first)
             if self._draws:
-                yield Launch.of(
-                    self._fill, tasks=ceil_div(tokens, DRAWN) * count, numbers=(first, count), warps=DRAWN // 32
-                )
+                yield Launch.of(self._fill, tasks=ceil_div(tokens, _DRAWN) * count, numbers=(first, count), warps=1)
             for phase, blocking, heads in kinds:
                 tasks = ceil_div(tokens, blocking.held) * (count // heads)
-                yield Launch.of(phase, blocking, tasks=tasks, numbers=(first, count), **blocking.options)
+                yield Launch(blocking.code(phase), (tasks,), (first, count))
 
     def blocks(self, window: Value, size: int) -> Iterator[Block]:
         """Those that start among `size` tokens. A sample's long last block tends to meet the next one's short first."""
@@ -83,7 +81,7 @@ class SampleKernel(Skeleton):
         assert self._draw
         for task in tasks():
             head, block = number(0) + task % number(1), (tl.num_programs(0) - 1 - task) // number(1)
-            tokens = block * DRAWN + tl.arange(0, DRAWN)
+            tokens = block * _DRAWN + tl.arange(0, _DRAWN)
             live, places = tokens < frame.length(self.q), (self._positions, self._lengths, self._samples)
             positions, lengths, samples = (masked_load(frame[name] + tokens, live) for name in places)
             for word in loop(0, tl.max(positions, 0) // 32 + 1):
@@ -95,7 +93,7 @@ class SampleKernel(Skeleton):
         if not self._draw:
             return None
         words = (first_key // 32 + tl.arange(0, keys // 32))[None, :]
-        tokens, live = queries.indices, both(queries.live)
+        tokens, live = queries.indices, queries.live
         if transposed:
             words, tokens, live = tl.trans(words), tl.trans(tokens), None if live is None else tl.trans(live)
         found = masked_load(self._mask_rows(head, words) + tokens, live)

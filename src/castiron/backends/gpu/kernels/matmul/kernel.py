@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number, pitch
+from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number
 from castiron.backends.gpu.kernels.matmul.parts import THIN, Part, take_apart
 from castiron.backends.gpu.kernels.matmul.tiles import TileLoop
-from castiron.backends.gpu.kernels.matmul.tilings import Choice, Problem, Tiling, choose, choose_for_vector
+from castiron.backends.gpu.kernels.matmul.tilings import Problem, Tiling, choose, choose_for_vector
 from castiron.backends.gpu.kernels.matmul.vector import trace_vector
 from castiron.backends.gpu.kernels.rows import ColumnSums, RowPass, row_launches
 from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
@@ -15,9 +15,9 @@ from castiron.backends.gpu.tile import Tile
 from castiron.ir.dims import Dim, Sizes, fixed
 from castiron.ir.dtypes import BF16, DType
 from castiron.ir.graph import Node
-from castiron.primitives import Pack
+from castiron.primitives import AddRows, Pack
 
-_LONGEST_VECTOR = 32768
+_LOWEST_GRADE, _LONGEST_VECTOR = 16, 32768
 
 
 class MatmulKernel(Skeleton):
@@ -29,25 +29,25 @@ class MatmulKernel(Skeleton):
         self._products = [product for part in self._parts for product in part.products]
         extents = [part.rows for part in self._parts] + [each.depth for each in self._products]
         self._dims = {extent for extent in extents if isinstance(extent, Dim)}
-        grades = [16 << power for power in range(max(self._grade(frame.bounds) // 16, 1).bit_length())]
+        grades = [_LOWEST_GRADE << power for power in range((self._grade(frame.bounds) // _LOWEST_GRADE).bit_length())]
 
         self._passes: dict[str, RowPass] = {}
         self._staged = {grade: self._stage(grade) for grade in grades}
         self._choices = {grade: choose(frame.target, self._problems(grade)) for grade in grades}
-        self._vector = self._choose_for_vector()
+        self._vector = self._vector_launch()
         self._partials, self._finishes = dict[str, str](), dict[Part, RowPass]()
         for index, part in enumerate(self._parts):
             splits = {grade: choice.tilings[index].splits for grade, choice in self._choices.items()}
             if rows := max(count * self._rounded(part.rows, grade) * (count > 1) for grade, count in splits.items()):
                 self._partials |= {name: frame.reserve(f"pieces_{name}", (rows, part.columns)) for name in part.sums}
-                shape = part.rows, part.columns
-                self._finishes[part] = RowPass(frame, part.epilogue, shape, partial(self._add_pieces, part), part.sums)
+                shape = part.rows, part.covered
+                self._finishes[part] = RowPass(frame, part.epilogue, shape, partial(self._add_pieces, part))
         self._sums = {
             part: ColumnSums(frame, part.epilogue, ceil_div(frame.bound(part.rows), THIN)) for part in self._parts
         }
 
     def _grade(self, sizes: Sizes) -> int:
-        return power_of_two(max([sizes[dim] for dim in self._dims], default=16))
+        return power_of_two(max([_LOWEST_GRADE, *(sizes[dim] for dim in self._dims)]))
 
     def _rounded(self, extent: Dim | int, grade: int) -> int:
         return extent if isinstance(extent, int) else min(grade, self.frame.bound(extent))
@@ -82,49 +82,45 @@ class MatmulKernel(Skeleton):
             lefts, rights = (max(len({each[side] for each in loop}) for loop in part.loops) for side in (0, 1))
             direct = [each for each in part.products if each.right.name not in staged]
             blocks = any(self.frame.forms[each.right.name].dtype.block > 1 for each in direct)
-            wide = any(each.dtype != BF16 for each in direct)
+            exact = any(each.dtype != BF16 for each in direct)
             return Problem(
-                self._rounded(part.rows, grade), part.columns, depth, lefts, rights, len(part.sums), wide, blocks
+                self._rounded(part.rows, grade), part.columns, depth, lefts, rights, len(part.sums), exact, blocks
             )
 
         return list(map(problem, self._parts))
 
-    def _choose_for_vector(self) -> Choice | None:
+    def _vector_launch(self) -> Launch | None:
         plain = not any(each.left.transposed or each.right.transposed for each in self._products)
-        summing = any(node.op.updates == (0,) for part in self._parts for node in part.epilogue)
+        summing = any(isinstance(node.op, AddRows) for part in self._parts for node in part.epilogue)
         if not plain or summing or max(fixed(each.depth) for each in self._products) > _LONGEST_VECTOR:
             return None
         rights = [[self.frame.forms[each.right.name] for each in part.products] for part in self._parts]
         row_bytes = [sum(form.dtype.nbytes(power_of_two(form.width)) for form in forms) for forms in rights]
-        return choose_for_vector(self.frame.target, self._problems(1), row_bytes)
-
-    def _covered(self, part: Part) -> int:
-        """Padding needs its zeros too."""
-        return pitch(self.frame.forms[part.products[0].result])
+        choice = choose_for_vector(self.frame.target, self._problems(1), row_bytes)
+        chosen = list(zip(self._parts, choice.tilings, strict=True))
+        phases = tuple((trace_vector, self.frame, tuple(self._prologue), part, each.columns) for part, each in chosen)
+        tasks = tuple(tiling.tasks(1, part.covered) for part, tiling in chosen)
+        return Launch(Code(phases, choice.warps, early=True, contracts=True), tasks)
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         rows = [size_of(part.rows, sizes) for part in self._parts]
         if self._vector and set(rows) == {1}:
-            widths = [tiling.columns for tiling in self._vector.tilings]
-            phases = tuple(
-                (trace_vector, self.frame, tuple(self._prologue), *each)
-                for each in zip(self._parts, widths, strict=True)
-            )
-            tasks = tuple(ceil_div(self._covered(part), width) for part, width in zip(self._parts, widths, strict=True))
-            yield Launch(Code(phases, self._vector.warps, early=True, contracts=True), tasks)
+            yield self._vector
         elif any(rows):
-            grade = max(self._grade(sizes), 16)
-            choice, staged = self._choices[grade], self._staged[grade]
-            yield from row_launches([self._passes[copy] for copy in staged.values()], sizes)
-            chosen = sorted(zip(self._parts, choice.tilings, rows, strict=True), key=lambda each: each[1].order)
-            phases = tuple((self._trace, part, tiling, tuple(staged.items())) for part, tiling, _ in chosen)
-            tasks = tuple(tiling.splits * tiling.tiles(count, self._covered(part)) for part, tiling, count in chosen)
-            yield Launch(Code(phases, choice.warps, choice.stages, choice.resident, choice.crowd), tasks)
-            pieces = [self._finishes[part] for part, tiling, _ in chosen if tiling.splits > 1]
-            yield from row_launches(pieces, sizes, numbers=(max(each.splits for each in choice.tilings),))
-            for part, tiling, count in chosen:
-                if tiling.splits == 1:
-                    yield from self._sums[part].launches(ceil_div(count, tiling.rows))
+            yield from self._tiled(sizes, self._grade(sizes))
+
+    def _tiled(self, sizes: Sizes, grade: int) -> Iterator[Launch]:
+        choice, staged = self._choices[grade], self._staged[grade]
+        yield from row_launches([self._passes[copy] for copy in staged.values()], sizes)
+        chosen = sorted(zip(self._parts, choice.tilings, strict=True), key=lambda pair: pair[1].turn)
+        phases = tuple((self._trace, part, tiling, tuple(staged.items())) for part, tiling in chosen)
+        tasks = tuple(tiling.tasks(size_of(part.rows, sizes), part.covered) for part, tiling in chosen)
+        yield Launch(Code(phases, choice.warps, choice.stages, choice.resident, choice.resident or 1), tasks)
+        pieces = [self._finishes[part] for part, tiling in chosen if tiling.splits > 1]
+        yield from row_launches(pieces, sizes, numbers=(max(each.splits for each in choice.tilings),))
+        for part, tiling in chosen:
+            if tiling.splits == 1:
+                yield from self._sums[part].launches(ceil_div(size_of(part.rows, sizes), tiling.rows))
 
     def _trace(self, tasks: Tasks, part: Part, tiling: Tiling, staged: tuple[tuple[str, str], ...]) -> None:
         TileLoop(self.frame, part, tiling, dict(staged)).trace(tasks, self._sums[part], self._partials)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from castiron.backends.gpu.frame import Frame
+from castiron.backends.gpu.frame import Frame, pitch
 from castiron.backends.gpu.kernels.rows import walked_shape
 from castiron.backends.gpu.source import Term, Value
-from castiron.ir.dims import Extent, fixed
+from castiron.ir.dims import Extent
 from castiron.ir.dtypes import BF16, F32, DType
 from castiron.ir.formula import trace
 from castiron.ir.functions import add
@@ -40,6 +40,7 @@ class Part:
     epilogue: list[Node]
     rows: Extent
     columns: int
+    covered: int  # The columns with any padding, which needs its zeros too.
 
     @property
     def sums(self) -> list[str]:
@@ -104,5 +105,5 @@ def _part(frame: Frame, nodes: list[Node]) -> Part:
             dtype = BF16 if stored == BF16 or (stored.block > 1 and rounds) else F32
             depth = frame.forms[left.name].shape[0 if left.transposed else 1]
             products.append(Product(left, right, result, firsts.setdefault(total(result), result), depth, dtype))
-    rows, columns = frame.forms[products[0].result].shape
-    return Part(products, [node for node in nodes if not isinstance(node.op, Matmul)], rows, fixed(columns))
+    form, epilogue = frame.forms[products[0].result], [node for node in nodes if not isinstance(node.op, Matmul)]
+    return Part(products, epilogue, form.shape[0], form.width, pitch(form))

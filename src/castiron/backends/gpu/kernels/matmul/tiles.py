@@ -1,5 +1,6 @@
 """The loops of a part's products, on the tensor cores."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 from castiron.backends.gpu.frame import Frame, Tasks, pitch
@@ -53,8 +54,8 @@ class TileLoop:
     def __init__(self, frame: Frame, part: Part, tiling: Tiling, staged: Mapping[str, str]) -> None:
         self._frame, self._part, self._tiling, self._staged = frame, part, tiling, staged
         self._head, self._rows = turned_head(part.epilogue), frame.size(part.rows)
-        self._across = ceil_div(pitch(frame.forms[part.products[0].result]), tiling.columns)
-        self._made: dict[tuple[Operand, bool, DType], _Factor] = {}
+        self._across = ceil_div(part.covered, tiling.columns)
+        self._factor = functools.cache(functools.partial(_Factor, frame))  # Products that share one share its loads.
         self._factors = {each: self._factors_of(each) for each in part.products}
 
     def _step(self, product: Product) -> int:
@@ -72,12 +73,10 @@ class TileLoop:
         copied = frame.target.has_copy_engine and wide and self._is_loop(product)
         left, right = (each._replace(name=self._staged.get(each.name, each.name)) for each in product[:2])
         dtype = frame.forms[right.name].dtype if right != product.right else product.dtype
-        if (left, False, dtype) not in self._made:
-            self._made[left, False, dtype] = _Factor(frame, left, dtype, tiling.rows, step, copied)
-        if (right, True, dtype) not in self._made:
-            copied = copied and holds_heads(tiling.columns, self._head)
-            self._made[right, True, dtype] = _Factor(frame, right, dtype, tiling.columns, step, copied)
-        return self._made[left, False, dtype], self._made[right, True, dtype]
+        unscattered = holds_heads(tiling.columns, self._head)
+        return self._factor(left, dtype, tiling.rows, step, copied), self._factor(
+            right, dtype, tiling.columns, step, copied and unscattered
+        )
 
     def trace(self, tasks: Tasks, column_sums: ColumnSums, partials: Mapping[str, str]) -> None:
         frame, part, tiling = self._frame, self._part, self._tiling
@@ -118,10 +117,10 @@ class TileLoop:
             lefts, rights = (dict.fromkeys(self._factors[each][side] for each in products) for side in (0, 1))
             for start in self._steps(products[0], piece):
                 blocks = {each: each.block(top, start, 0) for each in lefts}
-                blocks |= {each: tl.trans(each.block(first, start, self._head)) for each in rights}
+                others = {each: tl.trans(each.block(first, start, self._head)) for each in rights}
                 for each in products:
                     (left, right), total = self._factors[each], sums[each.sum]
-                    total.value = dot(frame.target, right.dtype, blocks[left], blocks[right], total.value)
+                    total.value = dot(frame.target, right.dtype, blocks[left], others[right], total.value)
         return {name: each.value for name, each in sums.items()}
 
     def _steps(self, product: Product, piece: Index) -> Iterator[Index]:

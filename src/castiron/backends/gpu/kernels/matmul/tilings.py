@@ -1,16 +1,16 @@
-"""Chooses tiles from a product's sizes. The tables were measured on an H100, so users wait for no tuning."""
+"""Chooses tiles from a product's sizes. The constants were measured on an H100, so users wait for no tuning."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
 from castiron.backends.gpu.kernels.matmul.parts import THIN
-from castiron.backends.gpu.source import power_of_two
+from castiron.backends.gpu.source import ceil_div, power_of_two
 from castiron.backends.gpu.target import Target
 
 
 class Problem(NamedTuple):
-    """A part of a kernel, with its run-time sizes rounded up to powers of two."""
+    """A part of a kernel, with its run-time size rounded up to a power of two."""
 
     rows: int
     columns: int
@@ -18,12 +18,8 @@ class Problem(NamedTuple):
     lefts: int  # The most operands of each side that one loop reads.
     rights: int
     sums: int
-    wide_factors: bool  # They are multiplied in f32.
+    exact: bool  # Some factors are multiplied in f32.
     blocks: bool  # A right operand is unpacked from a block format.
-
-    @property
-    def thin(self) -> bool:
-        return min(self.rows, self.columns) <= THIN
 
 
 class Tiling(NamedTuple):
@@ -33,19 +29,38 @@ class Tiling(NamedTuple):
     splits: int = 1  # Of the depth. Each leaves a partial result, and a second launch adds them.
 
     @property
-    def order(self) -> tuple[int, int]:
+    def turn(self) -> tuple[int, int]:
+        """Sorts the longest tasks first."""
         return self.splits, -self.columns
 
-    def tiles(self, rows: int, columns: int) -> int:
-        return -(-rows // self.rows) * -(-columns // self.columns)
+    def tasks(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns) * self.splits
 
 
 class Choice(NamedTuple):
+    """A tiling for each part, and the fields of `Code` that go with them."""
+
     tilings: tuple[Tiling, ...]
     warps: int
-    stages: int
+    stages: int = 1
     resident: int = 0
-    crowd: int = 1
+
+
+def choose(target: Target, problems: Sequence[Problem]) -> Choice:
+    thin = all(min(each.rows, each.columns) <= THIN or each.exact for each in problems)
+    return _choose_thin(target, problems) if thin else _choose_wide(target, problems)
+
+
+def _side(size: int, most: int) -> int:
+    return max(min(power_of_two(size), most), 16)
+
+
+def _power_within(limit: int) -> int:
+    return power_of_two(limit + 1) // 2
+
+
+def _tasks(tilings: Sequence[Tiling], problems: Sequence[Problem]) -> list[int]:
+    return [tiling.tasks(each.rows, each.columns) for tiling, each in zip(tilings, problems, strict=True)]
 
 
 class _Shape(NamedTuple):
@@ -56,109 +71,98 @@ class _Shape(NamedTuple):
     resident: int
     speed: float
 
+    def fitted(self, problem: Problem) -> Tiling:
+        columns = _side(problem.columns, self.columns // power_of_two(problem.sums))
+        return Tiling(_side(problem.rows, self.rows), max(columns, 32 * problem.blocks), _WIDE_DEPTH)
 
-WIDE_SHAPES = [
-    _Shape(128, 256, 8, 4, 1, 1.0),
-    _Shape(128, 128, 8, 5, 1, 0.8),
-    _Shape(64, 128, 4, 6, 1, 0.55),
-    _Shape(64, 64, 4, 6, 2, 0.35),
-]
-WIDE_SPLITS = (2, 3, 4, 6, 8)
-_DEPTH = 64
+
+_SHAPES = (
+    _Shape(128, 256, warps=8, stages=4, resident=1, speed=1.0),
+    _Shape(128, 128, warps=8, stages=5, resident=1, speed=0.8),
+    _Shape(64, 128, warps=4, stages=6, resident=1, speed=0.55),
+    _Shape(64, 64, warps=4, stages=6, resident=2, speed=0.35),
+)
+_WIDE_DEPTH, _WIDE_SPLITS = 64, (2, 3, 4, 6, 8)
 _TILE_OVERHEAD = 256  # Starting and ending a tile takes as long as this much more depth.
 # In multiplications on one processor: a partial sum's trip through memory, and the launch that adds them.
-_PARTIAL_COST, _LAUNCH_COST = 5, 8 << 20
-
-THIN_STAGE_VALUES, THIN_STAGES, THIN_FILL, THIN_SHALLOWEST = 12288, 4, 0.9, 512
-VECTOR_BYTES, BLOCK_COLUMNS, BLOCK_DEPTH = 18 << 10, 64, 256
+_PARTIAL_COST, _LAUNCH_COST = 3, 4 << 20
 
 
-def choose(target: Target, problems: Sequence[Problem]) -> Choice:
-    if all(each.thin or each.wide_factors for each in problems):
-        return _choose_thin(target, problems)
-
-    def options(shape: _Shape) -> Iterator[tuple[Tiling, ...]]:
-        """Parts that fill whole rounds of the processors may stay as they are, while smaller pieces even out the last."""
-        whole = [_fitted(each, shape, 1) for each in problems]
-        yield tuple(whole)
-        order = sorted(range(len(whole)), key=lambda index: -whole[index].tiles(*problems[index][:2]))
-        kept, room = set[int](), sum(each.tiles(*problem[:2]) for each, problem in zip(whole, problems, strict=True))
-        room -= room % target.processors
-        for index in order:
-            if (tiles := whole[index].tiles(*problems[index][:2])) <= room:
-                kept.add(index)
-                room -= tiles
-        halved = [each._replace(columns=max(each.columns // 2, 32)) for each in whole]
-        yield tuple((whole if index in kept else halved)[index] for index in range(len(whole)))
-        for splits, spared in product(WIDE_SPLITS, (kept, ())):
-            yield tuple(each if index in spared else each._replace(splits=splits) for index, each in enumerate(whole))
-
-    def cost(shape: _Shape, tilings: tuple[Tiling, ...]) -> float:
-        """Of the busiest processor, when they take the tiles in turns, the largest first."""
-        pairs = sorted(zip(tilings, problems, strict=True), key=lambda pair: pair[0].order)
-        busiest = taken = 0.0
-        for tiling, each in pairs:
-            turns = -(-taken // target.processors)
-            taken += tiling.splits * tiling.tiles(*each[:2])
-            area = (tiling.rows * tiling.columns * each.sums + shape.rows * shape.columns / 4) / 1.25
-            busiest += (-(-taken // target.processors) - turns) * area * (each.depth / tiling.splits + _TILE_OVERHEAD)
-        partials = sum(
-            tiling.splits * each.rows * each.columns * each.sums for tiling, each in pairs if tiling.splits > 1
-        )
-        return busiest / shape.speed + partials * _PARTIAL_COST + _LAUNCH_COST * (partials > 0)
-
-    shapes = [each for each in WIDE_SHAPES if 6 * _DEPTH * (each.rows + each.columns) < target.shared_bytes]
-    shape, tilings = min(
-        ((shape, each) for shape in shapes or WIDE_SHAPES[-1:] for each in options(shape)),
-        key=lambda option: cost(*option),
-    )
-    return Choice(tilings, shape.warps, shape.stages, shape.resident * target.has_copy_engine, shape.resident)
+def _choose_wide(target: Target, problems: Sequence[Problem]) -> Choice:
+    """Arithmetic is the limit, so the aim is large tiles and no idle processor."""
+    three_stages = 3 * 2 * _WIDE_DEPTH  # Bytes for each row and column of a tile.
+    shapes = [each for each in _SHAPES if three_stages * (each.rows + each.columns) < target.shared_bytes]
+    options = ((shape, tilings) for shape in shapes for tilings in _ways_to_cut(target, problems, shape))
+    shape, tilings = min(options, key=lambda option: _cost(target, problems, *option))
+    return Choice(tilings, shape.warps, shape.stages, shape.resident * target.has_copy_engine)
 
 
-def _side(size: int, most: int) -> int:
-    return max(min(power_of_two(size), most), 16)
+def _ways_to_cut(target: Target, problems: Sequence[Problem], shape: _Shape) -> Iterator[tuple[Tiling, ...]]:
+    """Parts that fill whole rounds of the processors may stay whole, while smaller pieces even out the last round."""
+    whole = tuple(map(shape.fitted, problems))
+    counts, filling = _tasks(whole, problems), set[int]()
+    room = sum(counts) - sum(counts) % target.processors
+    for index in sorted(range(len(counts)), key=lambda index: -counts[index]):
+        if counts[index] <= room:
+            filling.add(index)
+            room -= counts[index]
+    yield whole
+    halved = (each._replace(columns=max(each.columns // 2, 32)) for each in whole)
+    yield tuple(whole[index] if index in filling else each for index, each in enumerate(halved))
+    for splits, spared in product(_WIDE_SPLITS, (filling, ())):
+        yield tuple(each if index in spared else each._replace(splits=splits) for index, each in enumerate(whole))
 
 
-def _fitted(problem: Problem, shape: _Shape, splits: int) -> Tiling:
-    columns = _side(problem.columns, shape.columns // power_of_two(problem.sums))
-    return Tiling(_side(problem.rows, shape.rows), max(columns, 32 * problem.blocks), _DEPTH, splits)
+def _cost(target: Target, problems: Sequence[Problem], shape: _Shape, tilings: tuple[Tiling, ...]) -> float:
+    """The time of the busiest processor, when they take the tasks in turns."""
+    busiest, taken, partials = 0.0, 0, 0
+    for tiling, each in sorted(zip(tilings, problems, strict=True), key=lambda pair: pair[0].turn):
+        before, taken = taken, taken + tiling.tasks(each.rows, each.columns)
+        rounds = ceil_div(taken, target.processors) - ceil_div(before, target.processors)
+        area = 0.8 * tiling.rows * tiling.columns * each.sums + 0.2 * shape.rows * shape.columns  # Halves cost more.
+        busiest += rounds * area * (each.depth / tiling.splits + _TILE_OVERHEAD)
+        partials += tiling.splits * each.rows * each.columns * each.sums * (tiling.splits > 1)
+    return busiest / shape.speed + partials * _PARTIAL_COST + _LAUNCH_COST * (partials > 0)
+
+
+_STAGE_VALUES, _THIN_STAGES, _DEEPEST_STEP, _SHALLOWEST_SPLIT = 12288, 4, 256, 512
+_BUSY_ENOUGH, _SPLIT_SPEED = 0.9, 0.9
 
 
 def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
-    """Narrow tiles, and then a split depth, until every processor has a stream of its own to read."""
+    """Memory is the limit: narrower tiles, and then a split depth, until every processor has a stream to read."""
 
     def tiling(problem: Problem, widest: int, splits: int) -> Tiling:
-        rows, columns = _side(problem.rows, THIN), _side(problem.columns, widest // min(power_of_two(problem.sums), 2))
-        fitting = (
-            THIN_STAGE_VALUES // (rows * problem.lefts + columns * problem.rights) // (1 + 3 * problem.wide_factors)
-        )
-        depth = _side(problem.depth, min(power_of_two(fitting + 1) // 2, 256))
+        rows, copies = _side(problem.rows, THIN), 4 if problem.exact else 1
         if problem.blocks:  # Each thread unpacks a few neighbouring blocks, so that even their scales load ahead.
-            depth = min(power_of_two(max(problem.depth, 64)), BLOCK_DEPTH // (1 + 3 * problem.wide_factors))
-            return Tiling(rows, BLOCK_COLUMNS, depth, splits)
-        return Tiling(rows, columns, depth, splits)
+            return Tiling(rows, THIN, _side(max(problem.depth, 64), _DEEPEST_STEP // copies), splits)
+        columns = _side(problem.columns, widest // min(power_of_two(problem.sums), 2))
+        fitting = _STAGE_VALUES // (copies * (rows * problem.lefts + columns * problem.rights))
+        return Tiling(rows, columns, _side(problem.depth, min(_power_within(fitting), _DEEPEST_STEP)), splits)
 
-    narrowest = 16 if max(each.rows for each in problems) <= 16 else 32
+    def speed(tilings: tuple[Tiling, ...]) -> float:
+        busy = min(sum(_tasks(tilings, problems)) / target.processors, _BUSY_ENOUGH)
+        return busy * (_SPLIT_SPEED if tilings[0].splits > 1 else 1)
+
+    widths = (64, 32, 16) if max(each.rows for each in problems) <= 16 else (64, 32)
     deepest = max(each.depth for each in problems)
-    options = [(widest, 1) for widest in (64, 32, 16) if widest >= narrowest]
-    options += [(64, splits) for splits in (2, 4, 8, 16) if deepest // splits >= THIN_SHALLOWEST]
-    chosen = [tuple(tiling(each, *option) for each in problems) for option in options]
+    options = [(widest, 1) for widest in widths]
+    options += [(THIN, splits) for splits in (2, 4, 8, 16) if deepest // splits >= _SHALLOWEST_SPLIT]
+    return Choice(
+        max((tuple(tiling(each, *option) for each in problems) for option in options), key=speed), 4, _THIN_STAGES
+    )
 
-    def fill(tilings: tuple[Tiling, ...]) -> float:
-        programs = sum(tiling.splits * tiling.tiles(*each[:2]) for tiling, each in zip(tilings, problems, strict=True))
-        return min(programs / target.processors, THIN_FILL) * (0.9 if tilings[0].splits > 1 else 1)
 
-    return Choice(max(chosen, key=fill), 4, THIN_STAGES)
+_HELD_BYTES, _WARP_BYTES = 18 << 10, 8 << 10
 
 
 def choose_for_vector(target: Target, problems: Sequence[Problem], row_bytes: Sequence[int]) -> Choice:
-    """A program holds whole rows of the weights in its registers."""
-    columns = sum(each.columns for each in problems)
-    tilings = []
-    for size in row_bytes:
-        most = min(VECTOR_BYTES // size, columns // (2 * target.processors))
-        tilings.append(Tiling(1, min(max(power_of_two(most + 1) // 2, 2), 64), 0))
-    held = max(tiling.columns * size for tiling, size in zip(tilings, row_bytes, strict=True))
-    if any(each.blocks for each in problems):  # A thread takes one block of every row.
-        return Choice(tuple(tilings), min(max(power_of_two(max(each.depth for each in problems)) // 1024, 1), 16), 1)
-    return Choice(tuple(tilings), min(max(power_of_two(held // (8 << 10)), 4), 16), 1)
+    """A program holds whole rows of the weights in its registers. Blocks need more setting up, so it takes more."""
+    blocks = any(each.blocks for each in problems)
+    share = sum(each.columns for each in problems) // (2 * target.processors)
+    counts = [min(max(_power_within(min(_HELD_BYTES * (1 + blocks) // size, share)), 2), 64) for size in row_bytes]
+    if blocks:  # A thread takes one block of every row.
+        warps = max(power_of_two(max(each.depth for each in problems)) // (32 * 32), 1)
+    else:
+        warps = max(power_of_two(max(map(int.__mul__, counts, row_bytes)) // _WARP_BYTES), 4)
+    return Choice(tuple(Tiling(1, count, 0) for count in counts), min(warps, 16))

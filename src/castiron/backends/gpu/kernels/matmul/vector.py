@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from castiron.backends.gpu.frame import Frame, Tasks
+from castiron.backends.gpu.instructions import await_earlier, byte_dot
 from castiron.backends.gpu.kernels.matmul.parts import Part, Product
 from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
-from castiron.backends.gpu.maths import as_word, await_earlier, byte_dot, deinterleave, evaluate
+from castiron.backends.gpu.maths import as_word, deinterleave, evaluate
 from castiron.backends.gpu.source import Value, power_of_two, split, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.formats import BLOCK_FORMATS, q8_0
@@ -13,24 +14,18 @@ from castiron.ir.dims import fixed
 from castiron.ir.formula import trace
 from castiron.ir.graph import Node
 
-_ONCE = {"eviction_policy": "evict_first"}
+_ONCE = "evict_first"  # Weights are read once, and must not push anything else out of the cache.
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a small float's nearest integer in the low bits.
 
 
 def trace_vector(tasks: Tasks, frame: Frame, prologue: Sequence[Node], part: Part, size: int) -> None:
     """A program asks for all its weights while the kernel before it still runs, and computes the prologue itself."""
     for task in tasks():
-        row, columns = Rows.one(0), Columns.span(task * size, size, part.columns, turned_head(part.epilogue))
+        row, columns = Rows.one(0), Columns.span(task * size, size, part.covered, turned_head(part.epilogue))
         spans = {each.left.name: _whole_row(frame, each, bool(prologue)) for each in part.products}
 
-        def request(
-            product: Product, columns: Columns = columns, spans: dict[str, Columns] = spans
-        ) -> Callable[[Value], Value]:
-            tile = Tile(columns.as_rows(part.columns), spans[product.left.name])
-            blocks = frame.forms[product.right.name].dtype in BLOCK_FORMATS
-            return (_block_rows if blocks else _float_rows)(frame, product.right.name, tile)
-
-        early = {each: request(each) for each in part.products if each.right.name in frame.steady}
+        tiles = {each: Tile(columns.as_rows(part.columns), spans[each.left.name]) for each in part.products}
+        early = {each: _request(frame, each, tile) for each, tile in tiles.items() if each.right.name in frame.steady}
         lefts = {
             name: RowProgram(frame, prologue if prologue and name in prologue[-1].outputs else (), Tile(row, span))
             for name, span in spans.items()
@@ -45,7 +40,7 @@ def trace_vector(tasks: Tasks, frame: Frame, prologue: Sequence[Node], part: Par
         sums: dict[str, Value] = {}
         for each in part.products:
             x, inside = lefts[each.left.name].whole(each.left.name), spans[each.left.name].inside(fixed(each.depth))
-            times = early.get(each) or request(each)
+            times = early.get(each) or _request(frame, each, tiles[each])
             total = tl.sum(times(x if inside is None else tl.where(inside, x, 0.0)), 1)[None, :]
             sums[each.sum] = sums[each.sum] + total if each.sum in sums else total
         epilogue.give(part.results(sums))
@@ -57,19 +52,22 @@ def _whole_row(frame: Frame, product: Product, computed: bool) -> Columns:
     return Columns.span(0, power_of_two(fixed(product.depth)), fixed(product.depth), mixed=mixed)
 
 
-def _float_rows(frame: Frame, name: str, tile: Tile) -> Callable[[Value], Value]:
-    rows = frame.fetch(name, tile, **_ONCE)
+def _request(frame: Frame, product: Product, tile: Tile) -> Callable[[Value], Value]:
+    """Issue the loads of some rows. The result multiplies them by a vector, short of summing along them."""
+    if frame.forms[product.right.name].dtype in BLOCK_FORMATS:
+        return _request_blocks(frame, product.right.name, tile)
+    rows = frame.fetch(product.right.name, tile, eviction_policy=_ONCE)
     return lambda x: rows() * x
 
 
-def _block_rows(frame: Frame, name: str, tile: Tile) -> Callable[[Value], Value]:
+def _request_blocks(frame: Frame, name: str, tile: Tile) -> Callable[[Value], Value]:
     """Unpacking codes to floats would take longer than reading them. So the vector becomes 16-bit integers."""
     format = BLOCK_FORMATS[frame.forms[name].dtype]
     size, blocks = format.dtype.block, tile.columns.size // format.dtype.block
     # With its alignment hidden, a thread takes one block of every row, and so needs only one block of the vector.
     addresses, inside = frame.field_addresses(name, tile)
     addresses = [tl.multiple_of(each, [2, 2]) for each in addresses]
-    fields = frame.load_fields(name, addresses, inside, **_ONCE)
+    fields = frame.load_fields(name, addresses, inside, eviction_policy=_ONCE)
 
     def times(x: Value) -> Value:
         x = tl.reshape(x, [1, blocks, size])
