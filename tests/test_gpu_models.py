@@ -94,7 +94,8 @@ def test_bf16_is_as_close_as_autocast(tiny):
 )
 def test_a_run_with_dropout_moves_between_the_devices(request, tmp_path, family, options, tolerance):
     """The masks are the same, so the next step's gradients are too."""
-    first = stepped(request.getfixturevalue(family), "cpu", dropout=0.2, lr=0.01, **options)
+    # A key's bias has a gradient of zero, whose rounding noise AdamW would blow up with its usual epsilon.
+    first = stepped(request.getfixturevalue(family), "cpu", dropout=0.2, lr=0.01, epsilon=1e-5, **options)
     first.save(tmp_path / "first")
     second = Trainer.resume(tmp_path / "first", device="cuda")
     assert identical(first.weights(), second.weights())

@@ -1,6 +1,7 @@
 """Greedy generation, as Castiron and as compiled PyTorch do it. Each side imports its libraries in its own process."""
 
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def load_pytorch(folder: Path, work: Generation, device: str = "cuda") -> Timer:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
+    warnings.filterwarnings("ignore", "TensorFloat32")  # About RoPE's angles.
     length, fed = -(-(work.prompt_tokens + work.new_tokens) // 8) * 8, 1 if work.new_tokens else work.prompt_tokens
     positions = torch.arange(work.prompt_tokens, device=device)[-fed:].clone()
 

@@ -12,15 +12,23 @@ from itertools import groupby
 from castiron.ir.buffers import Role
 from castiron.ir.dims import Shape
 from castiron.ir.dtypes import BF16
-from castiron.ir.formula import trace
-from castiron.ir.functions import add
 from castiron.ir.graph import Node, Pattern
 from castiron.ir.schedule import Kernel, Schedule
-from castiron.primitives import AddRows, AddSquares, CrossEntropy, CrossEntropyGradient, Map, Matmul, Pack
+from castiron.primitives import (
+    ADD,
+    AddRows,
+    AddSquares,
+    CrossEntropy,
+    CrossEntropyGradient,
+    Map,
+    Matmul,
+    Pack,
+    Rope,
+    SelfAttentionGradient,
+)
 
 _REACH = 24  # Kernels. Moving one further would hold its buffers for long.
 _ROW_WORK = (Pattern.ELEMENTWISE, Pattern.HEADWISE, Pattern.ROW)
-_ADD = Map(trace(add, 2))
 
 
 def regroup(schedule: Schedule) -> Schedule:
@@ -35,8 +43,15 @@ def _products(kernel: Kernel) -> list[Node]:
     return [node for node in kernel.nodes if isinstance(node.op, Matmul)]
 
 
-def _is_row_work(node: Node) -> bool:
-    return node.op.pattern in _ROW_WORK or isinstance(node.op, AddRows | Pack)
+def _can_share_tiles(nodes: tuple[Node, ...]) -> bool:
+    """A product reads whole operands, and its tiles are not whole rows. A sum is whole only after the last tile."""
+    if not all(node.op.pattern in _ROW_WORK or isinstance(node.op, AddRows | Pack | Matmul) for node in nodes):
+        return False
+    factors = {name for node in nodes if isinstance(node.op, Matmul) for name in node.inputs}
+    totals = {node.outputs[0] for node in nodes if isinstance(node.op, AddRows)}
+    inner = {name for node in nodes for name in node.inputs} & {name for node in nodes for name in node.outputs}
+    normalizes = any(node.op.pattern is Pattern.ROW for node in nodes)
+    return inner.isdisjoint(factors | totals) and not (factors and normalizes)
 
 
 class _Regrouping:
@@ -89,8 +104,11 @@ class _Regrouping:
     def join_neighbours(self, kernels: list[Kernel]) -> list[Kernel]:
         kernels, index = [part for kernel in kernels for part in self._peeled(kernel)], 0
         while index < len(kernels):
-            offers = [(self._saving(kernels[index], kernels[other]), other) for other in self._reach(kernels, index)]
-            (shared, _), host = max(offers, default=((0, False), 0))
+            offers = [
+                (self._saving(kernels[index], kernels[other]), not _products(kernels[other]), other)
+                for other in self._reach(kernels, index)
+            ]
+            shared, _, host = max(offers, default=(0, False, 0))  # An epilogue holds its product up, so it loses ties.
             if shared:
                 kernels[host] = self._joined(kernels[min(host, index)], kernels[max(host, index)])
                 del kernels[index]
@@ -123,27 +141,21 @@ class _Regrouping:
         walked = (node.inputs[1:] if isinstance(node.op, AddRows) else node.outputs for node in kernel.nodes)
         return {max((self._specs[name].shape for name in names), key=len) for names in walked}
 
-    def _saving(self, guest: Kernel, host: Kernel) -> tuple[int, bool]:
-        """How many matrices the two would no longer both touch, and then whether the host is plain row work."""
-        products = _products(host)
-        if isinstance(guest.nodes[0].op, CrossEntropyGradient):
-            return int(isinstance(host.nodes[0].op, CrossEntropy) and host.reads[0] == guest.reads[0]), True
-        shapes, nodes = self._shapes(guest) | self._shapes(host), guest.nodes + host.nodes
-        known = all(_is_row_work(node) or isinstance(node.op, Matmul) for node in nodes)
-        factors = {name for node in _products(guest) + products for name in node.inputs}
-        totals = {node.outputs[0] for node in nodes if isinstance(node.op, AddRows)}
-        made = {name for node in nodes for name in node.outputs}
-        inner = {name for node in nodes for name in node.inputs} & made
-        normalizes = any(node.op.pattern is Pattern.ROW for node in nodes)
-        apart = guest.nodes[0].backward != host.nodes[0].backward or (factors | totals) & inner
-        if not known or len(shapes) > 1 or apart or (factors and normalizes):
-            return 0, False
+    def _saving(self, guest: Kernel, host: Kernel) -> int:
+        """How many matrices the two would no longer both touch, if they can be one kernel."""
+        first, core = guest.nodes[0], host.nodes[0]
+        if isinstance(core.op, CrossEntropy):
+            return isinstance(first.op, CrossEntropyGradient) and first.inputs[0] == core.inputs[0]
+        if isinstance(core.op, SelfAttentionGradient):  # Its tiles are heads, and padded ones have no halves.
+            fills = isinstance(first.op, Rope) and first.op.head_dim >= 16 and first.op.head_dim.bit_count() == 1
+            return fills and len(guest.nodes) == 1 and first.inputs[0] in core.outputs
+        nodes, shapes = guest.nodes + host.nodes, self._shapes(guest) | self._shapes(host)
+        if len(shapes) > 1 or first.backward != core.backward or not _can_share_tiles(nodes):
+            return 0
         if _products(guest):
             users = [user for name in guest.writes for user in self._readers[name]]
-            return int(bool(products) and len(users) == 1 and users[0] in host.nodes and users[0].op == _ADD), False
-        if len(totals) == len(nodes):  # Sums of one node's outputs share a launch.
-            return int(len({self._makers.get(node.inputs[-1]) for node in nodes}) == 1), False
-        shared = set(guest.operands) & set(host.operands) - factors
-        return sum(
-            self._specs[name].shape in shapes and len(self._specs[name].shape) == 2 for name in shared
-        ), not products
+            return bool(_products(host)) and len(users) == 1 and users[0] in host.nodes and users[0].op == ADD
+        if all(isinstance(node.op, AddRows) for node in nodes):  # Sums of one node's outputs share a launch.
+            return len({self._makers.get(node.inputs[-1]) for node in nodes}) == 1
+        shared = set(guest.operands) & set(host.operands) - {name for node in _products(host) for name in node.inputs}
+        return sum(spec.shape in shapes and len(spec.shape) == 2 for spec in self._graph.specs(shared))

@@ -2,7 +2,7 @@
 
 from castiron.primitives.attention import PAGE_TOKENS, Attention, CacheWrite
 from castiron.primitives.dropout import Draw, Dropout, DropoutMask
-from castiron.primitives.elementwise import SCALAR, AddRows, AddSquares, Map, Rope
+from castiron.primitives.elementwise import ADD, SCALAR, AddRows, AddSquares, Map, Rope
 from castiron.primitives.feedback import LAST_DRAWN, Recall, Remember
 from castiron.primitives.gather import AddAt, Gather
 from castiron.primitives.loss import NO_TARGET, CrossEntropy, CrossEntropyGradient
@@ -12,6 +12,7 @@ from castiron.primitives.sample import Sample, Setting
 from castiron.primitives.self_attention import SelfAttention, SelfAttentionGradient
 
 __all__ = [
+    "ADD",
     "LAST_DRAWN",
     "NO_TARGET",
     "PAGE_TOKENS",

@@ -10,7 +10,7 @@ from castiron.ir.derivative import derivative
 from castiron.ir.dims import Shape, fixed
 from castiron.ir.dtypes import F32, FLOATS, Array
 from castiron.ir.formula import NUMPY, Formula, trace
-from castiron.ir.functions import rotate, rotate_back
+from castiron.ir.functions import add, rotate, rotate_back
 from castiron.ir.graph import Backward, Pattern, Primitive, Result, Specs, require
 
 SCALAR: Shape = (1,)
@@ -60,6 +60,9 @@ class Map(Primitive):
                     back.update(buffer, AddRows(formula), *operands)
                 else:
                     back.add(buffer, back.apply(Map(formula), *operands)[0] if formula.steps else incoming)
+
+
+ADD = Map(trace(add, 2))
 
 
 @dataclass(frozen=True)

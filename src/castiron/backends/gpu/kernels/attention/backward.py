@@ -10,6 +10,7 @@ from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load, numbe
 from castiron.backends.gpu.instructions import LOG2_E
 from castiron.backends.gpu.kernels.attention.heads import Blocking, Blockings, Causal
 from castiron.backends.gpu.kernels.attention.samples import Block, WithinSamples
+from castiron.backends.gpu.kernels.row_program import RowProgram
 from castiron.backends.gpu.source import Value, Variable, ceil_div, loop, split, tl
 from castiron.backends.gpu.tile import Rows
 from castiron.ir.dims import Sizes
@@ -31,7 +32,7 @@ _KEYS: Blockings = {
 
 class BackwardKernel(WithinSamples):
     def __init__(self, frame: Frame) -> None:
-        (node,) = frame.kernel.nodes
+        node, *self._ropes = frame.kernel.nodes
         assert isinstance(node.op, SelfAttentionGradient)
         self._incoming, self._result, self._log_sums, *inputs = node.inputs
         super().__init__(frame, node.op.forward, inputs, self._log_sums)
@@ -58,9 +59,10 @@ class BackwardKernel(WithinSamples):
         return left, tl.fma(left, pulls, probabilities * means)
 
     def _store(self, index: int, block: Block, size: int, head: Value, sums: Value, scale: float) -> None:
-        if (name := self.node.outputs[index]) in self.frame.kernel.writes:
-            tile = self.heads.tile(block.rows(block.position, size), head)
-            self.frame.store(name, tile, sums * (scale * self.keep_scale))
+        name, tile = self.node.outputs[index], self.heads.tile(block.rows(block.position, size), head)
+        program = RowProgram(self.frame, [node for node in self._ropes if node.inputs[0] == name], tile)
+        program.give({name: sums * (scale * self.keep_scale)})
+        program.store()
 
     def _queries(self, tasks: Tasks, blocking: Blocking) -> None:
         frame, heads, (size, step, *_) = self.frame, self.heads, blocking

@@ -59,7 +59,7 @@ class Heads:
     def tile(self, rows: Rows, head: Index) -> Tile:
         lanes = tl.arange(0, self.padded)[None, :]
         live = both(rows.live, lanes < self.size if self.size < self.padded else None)
-        return Tile(rows._replace(live=live), Columns(head * self.size + lanes, self.padded, 0))
+        return Tile(rows._replace(live=live), Columns(head * self.size + lanes, self.padded, 0, head * self.size))
 
     def load(self, name: str, rows: Rows, head: Index = 0) -> Value:
         return self.frame.load(name, self.tile(rows, head), self.dtype)

@@ -9,14 +9,11 @@ from castiron.backends.gpu.kernels.rows import walked_shape
 from castiron.backends.gpu.source import Term, Value
 from castiron.ir.dims import Extent
 from castiron.ir.dtypes import BF16, F32, DType
-from castiron.ir.formula import trace
-from castiron.ir.functions import add
 from castiron.ir.graph import Node
-from castiron.primitives import Map, Matmul
+from castiron.primitives import ADD, Matmul
 
 THIN = 64  # A result with no more rows or columns than this waits on memory, not on arithmetic.
 
-_ADD = Map(trace(add, 2))
 _Item = TypeVar("_Item")
 
 
@@ -94,7 +91,7 @@ def _part(frame: Frame, nodes: list[Node]) -> Part:
         """Follows a value through plain additions, for as long as nothing else can see it."""
         readers = [node for node in nodes for each in node.inputs if each == name]
         hidden = name not in frame.kernel.writes and frame.forms[name].dtype == F32
-        return total(readers[0].outputs[0]) if hidden and [node.op for node in readers] == [_ADD] else name
+        return total(readers[0].outputs[0]) if hidden and [node.op for node in readers] == [ADD] else name
 
     products, firsts = list[Product](), dict[str, str]()
     for node in nodes:
