@@ -33,7 +33,7 @@ class Case(NamedTuple):
     weights: str = "bf16"  # Ours. The peer's are bf16.
 
 
-_step = partial(Step, device="cuda", in_a_row=5)
+_step = partial(Step, device="cuda", in_a_row=10)
 
 CASES = [
     Case("1B decode", Generation(SHAPE_1B, 16, 128)),
@@ -90,14 +90,15 @@ def _setups(case: Case, options: argparse.Namespace) -> dict[str, tuple[Any, ...
 
 def _compare(cases: Sequence[Case], options: argparse.Namespace) -> None:
     setups = [_setups(case, options) for case in cases]
+    repeats = 1 if isinstance(cases[0].work, Step) else 3
     ours = [each.pop("ours") for each in setups]
     with ExitStack() as stack:
         distinct = dict.fromkeys(setup for each in setups for setup in each.values())
-        peers = {setup: stack.enter_context(isolated(*setup, repeats=3, wait=False)) for setup in distinct}
+        peers = {setup: stack.enter_context(isolated(*setup, repeats=repeats, wait=False)) for setup in distinct}
         for worker in peers.values():
             worker.wait()
         for case, own, theirs in zip(cases, ours, setups, strict=True):
-            with isolated(*own, repeats=3) as worker:
+            with isolated(*own, repeats=repeats) as worker:
                 _print_row(case, {"ours": worker} | {side: peers[setup] for side, setup in theirs.items()}, options)
 
 

@@ -12,12 +12,12 @@ from castiron.primitives import CrossEntropy, Map, Matmul, NormalizeGradient
 def lower_precision(graph: Graph, saved_too: bool = False, tiled: bool = False) -> Graph:
     """Round what every reader would round anyway, and with `saved_too`, what forward keeps for backward.
 
-    A `tiled` device multiplies with block formats in bf16.
+    A `tiled` device multiplies with any weights but f32 in 16 bits.
     """
     read, wide, exact, saved = set[str](), set[str](), set[str](), set[str]()
     for node in graph.nodes:
         rounded = node.op.rounded_inputs(*graph.specs(node.inputs))
-        if tiled and isinstance(node.op, Matmul) and graph.buffers[node.inputs[1]].dtype.block > 1:
+        if tiled and isinstance(node.op, Matmul) and graph.buffers[node.inputs[1]].dtype != F32:
             rounded = [0]
         read.update(node.inputs)
         wide.update(name for index, name in enumerate(node.inputs) if index not in rounded)

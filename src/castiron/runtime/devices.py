@@ -23,7 +23,9 @@ def open_backend(device: str, threads: int | None) -> Backend:
         device = os.environ.get("CASTIRON_DEVICE") or device
     if device == "auto" and not interpreted:
         with contextlib.suppress(CastironError):
-            return _open_gpu(0, interpreted)
+            backend = _open_gpu(0, interpreted)
+            backend.capacity()  # Fails if other programs have taken the whole GPU.
+            return backend
     if device in ("auto", "cpu"):
         from castiron.backends.cpu.backend import CpuBackend
         from castiron.backends.cpu.isa import host_target

@@ -78,7 +78,11 @@ class TrainingBlueprint:
                 compiled = attempt(*choices[-1])  # Nothing can fit, so go straight to what is needed.
                 break
         smaller = "use q8_0 weights" if config.lora else "train a LoRA adapter"
-        advice = "Raise memory." if options.micro_batch_tokens else f"Raise memory, use shorter samples, or {smaller}."
+        advice = (
+            "Raise memory, or lower micro_batch_tokens."
+            if options.micro_batch_tokens
+            else f"Raise memory, use shorter samples, or {smaller}."
+        )
         raise CastironError(
             f"With micro-batches of {compiled.bounds[TOKENS]:,} tokens, this run needs at least "
             f"{format_bytes(compiled.plan.total_bytes)} ({describe_regions(compiled.plan)}), "

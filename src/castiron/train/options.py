@@ -15,7 +15,7 @@ MAX_BATCH_TOKENS = 2**24
 _DEFAULT_MEMORY_SHARE = 0.75
 _FINAL_SHARE = 0.1
 
-# These change no bit of a result, so a resumed run may set them anew.
+# A resumed run may set these anew. Only the device changes any bit of a result.
 OF_THE_MACHINE = ("device", "threads", "memory", "recompute", "guard")
 
 

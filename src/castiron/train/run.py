@@ -17,6 +17,7 @@ from castiron.train.metrics import Metrics
 from castiron.train.options import OF_THE_MACHINE
 from castiron.train.trainer import Trainer
 
+_SPLIT = "micro_batch_tokens"  # It changes the rounding, but a run that moves to less memory needs a smaller one.
 _EVALUATIONS = 10  # Of the held-out samples, over a run.
 
 
@@ -58,7 +59,7 @@ class Run:
         )
 
         if saved:
-            machine = {name: chosen[name] for name in OF_THE_MACHINE if name in chosen}
+            machine = {name: chosen[name] for name in (*OF_THE_MACHINE, _SPLIT) if name in chosen}
             self.trainer = Trainer.resume(out, schedule=self.course.options.schedule, **machine)
         else:
             blueprint = TrainingBlueprint.of(files, self.course.options)
@@ -79,7 +80,7 @@ class Run:
         before = notes["given"]
         in_effect = asdict(CourseOptions()) | saved.record["options"] | before
         for name, value in given.items():
-            if name not in (*OF_THE_MACHINE, *lengths) and in_effect.get(name) != value:
+            if name not in (*OF_THE_MACHINE, _SPLIT, *lengths) and in_effect.get(name) != value:
                 option = f"--{name.replace('_', '-')}"
                 began = f"with {option} {before[name]}" if name in before else f"without {option}"
                 raise CastironError(f"The run in {self.folder.path} began {began}. To resume it, leave {option} out.")

@@ -47,6 +47,7 @@ class Trainer:
 
         self.program = program = blueprint.build()
         self._batches, self._tensors = Batches(program, self.config.vocab), TrainedTensors(blueprint, program)
+        self._done: int | None = None  # `steps`, unless a step was cut short. Knowing it spares a wait for a GPU.
         self._lock, self._own_states = threading.Lock(), set[str]()
         # Taken now, as the source may be gone by the time of a save.
         self._companions, self._source_folder = companions(blueprint), blueprint.files.folder.resolve()
@@ -78,7 +79,7 @@ class Trainer:
         counts = [int(sample.predicts.sum()) for sample in checked]
         predicted = require_targets(sum(counts))
         with self._lock:
-            number = self.steps + 1
+            number, self._done = (self.steps if self._done is None else self._done) + 1, None
             if len(checked) > 1 << SAMPLE_BITS or number > MAX_STEPS:
                 raise CastironError(f"A run has at most {MAX_STEPS:,} steps, of {1 << SAMPLE_BITS:,} samples each.")
             high, low = divmod(self.options.seed, 2**32)
@@ -99,6 +100,7 @@ class Trainer:
                     "weights were left as they were. Try a lower lr."
                 )
             program.run({}, UPDATE)
+            self._done = number
             self.empty_samples += counts.count(0)
         return loss
 
@@ -127,6 +129,8 @@ class Trainer:
         with self._lock, output.held():
             options = asdict(self.options) | {"context": self.context, "micro_batch_tokens": self.micro_batch_tokens}
             lasting = {name: value for name, value in options.items() if name not in OF_THE_MACHINE + _OF_THE_START}
+            if self.options.device == "cpu":  # Or a resumed run could land on a GPU, and round differently.
+                lasting["device"] = "cpu"
             record = {"steps": self.steps, "options": lasting, "base": self._base_digest, "notes": self.notes}
             state = {name: tensor for kind in self._state for name, tensor in self._tensors.pending(kind).items()}
             self._own_states.add(name := output.new_state_name(self.steps))

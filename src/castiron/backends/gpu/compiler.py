@@ -101,4 +101,4 @@ def _compile(target: Target, routine: Routine) -> Binary:
         if compiled.metadata.shared <= target.shared_bytes:
             workspace = getattr(compiled.metadata, "global_scratch_size", 0) or 0
             return Binary(compiled.metadata.shared, workspace, compiled.kernel)
-    raise CastironError("This model's heads or rows are too large for this GPU's shared memory. Use the device cpu.")
+    raise CastironError("This model's heads are too large for this GPU's shared memory. Try bf16, or the device cpu.")

@@ -3,7 +3,7 @@
 from castiron.backends import Arena, Limits
 from castiron.backends.gpu.device import Device
 from castiron.backends.gpu.executable import Launcher, Values
-from castiron.backends.gpu.frame import Launch, Tasks
+from castiron.backends.gpu.frame import Launch, Tasks, masked_load, number
 from castiron.backends.gpu.instructions import HASTY
 from castiron.backends.gpu.maths import dot, narrow
 from castiron.backends.gpu.source import Variable, argument, loop, tl
@@ -15,8 +15,8 @@ _WORDS, _SIDE, _STEPS = 4096, 128, 512
 
 def _read(tasks: Tasks) -> None:
     for task in tasks():
-        words = tl.load(argument("weights", "i32") + task.to(tl.int64) * _WORDS + tl.arange(0, _WORDS))
-        total = tl.sum(words, 0)
+        words = task.to(tl.int64) * _WORDS + tl.arange(0, _WORDS)
+        total = tl.sum(masked_load(argument("weights", "i32") + words, words < number(0).to(tl.int64) * 16), 0)
         tl.store(argument("sink", "i32"), total, total.eq(1))
 
 
@@ -34,7 +34,7 @@ def _multiply(tasks: Tasks, target: Target, dtype: DType) -> None:
 
 def measure(device: Device, arena: Arena, weights: range, dtype: DType) -> Limits:
     launcher, sink, programs = Launcher(device), device.allocate(16), 12 * device.target.processors
-    reading = Launch.of(_read, tasks=max(len(weights) // (4 * _WORDS), 1))
+    reading = Launch.of(_read, tasks=-(-len(weights) // (4 * _WORDS)), numbers=(len(weights) // 64,))
     multiplying = Launch.of(_multiply, device.target, F32 if dtype in (F32, F16) else BF16, tasks=programs, stages=2)
     launcher.load([reading, multiplying])
     values: Values = {"weights": arena.address + weights.start, "sink": sink.address, HASTY: 0}

@@ -58,7 +58,7 @@ def evaluate_for(target: Target, dtype: DType, formula: Formula, *arguments: Ter
         return tl.fma(*factors[b], a) if b in factors else tl.fma(*factors[a], b) if a in factors else a + b
 
     def subtract(a: Term, b: Term) -> Term:
-        return tl.fma(-factors[b][0], factors[b][1], a) if b in factors else add(a, -b)
+        return tl.fma(-factors[b][0], factors[b][1], a) if b in factors else a - b
 
     quick: Operations = {"mul": multiply, "add": add, "sub": subtract, "sigmoid": partial(rough_sigmoid, target)}
     return evaluate(formula, *arguments, operations={**_TRITON, **quick})

@@ -30,17 +30,19 @@ class Columns(NamedTuple):
     first_pair: Index = 0  # in which case they start at this one of a row's pairs.
 
     @staticmethod
-    def span(first: Index, count: int, width: int, head_dim: int = 0, mixed: bool = False) -> "Columns":
+    def span(first: Index, count: int, width: int, head_dim: int = 0, mixed: bool = False, run: int = 0) -> "Columns":
         """With `head_dim`, both columns of every pair that RoPE turns are in one tile.
 
         Where a tile cannot hold whole heads, it takes a run of first halves, and then their second halves.
+        If it is to be cut into slices of `run` columns, each slice does so.
         `mixed` gives a thread four neighbours of any type, as it has of f32, or they would pass between threads.
         """
         lanes = tl.max_contiguous(tl.arange(0, count), min(count, 4)) if mixed else tl.arange(0, count)
         if holds_heads(count, head_dim):
             return Columns((first + lanes)[None, :], count, round_up(width, count), first)
-        half, pairs = head_dim // 2, first // 2 + lanes % (count // 2)
-        indices = pairs // half * head_dim + pairs % half + lanes // (count // 2) * half
+        half, run = head_dim // 2, min(run or count, count)
+        pairs = (first + lanes // run * run) // 2 + lanes % (run // 2)
+        indices = pairs // half * head_dim + pairs % half + lanes % run // (run // 2) * half
         return Columns(indices[None, :], count, width if width % count == 0 else 2 * (width + count), None, first // 2)
 
     def inside(self, width: int) -> Value | None:

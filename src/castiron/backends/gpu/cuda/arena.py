@@ -39,16 +39,17 @@ class CudaArena:
         self._spare: dict[int, list[_Pinned]] = {}  # By size.
 
     def window(self, span: range) -> Array:
-        self._window_start = span.start
+        self._window_start, self._in_doubt = span.start, False  # A `send` that was interrupted leaves it so.
         self._window, self._sent = (np.zeros(len(span) // 8, np.int64) for _ in range(2))
         return self._window.view(np.uint8)
 
     def send(self) -> None:
         """Only what changed. In decode that is a few words, which travel within the command itself."""
-        if len(changed := np.flatnonzero(self._window != self._sent)):
-            words = slice(int(changed[0]), int(changed[-1]) + 1)
+        changed = np.arange(len(self._window)) if self._in_doubt else np.flatnonzero(self._window != self._sent)
+        if len(changed):
+            words, self._in_doubt = slice(int(changed[0]), int(changed[-1]) + 1), True
             self.write(self._window_start + 8 * words.start, self._window[words])
-            self._sent[words] = self._window[words]
+            self._sent[words], self._in_doubt = self._window[words], False
 
     def write(self, offset: int, data: Array) -> None:
         self._stream.enter()

@@ -17,6 +17,7 @@ from castiron.backends.gpu.source import ENTRY
 from castiron.backends.gpu.target import Target
 from castiron.errors import CastironError
 
+_OLDEST_DRIVER = 12080  # CUDA 12.8.
 _OLDEST = 80  # The first with bf16 products.
 _RESERVE = 256 << 20  # For code, graphs, tensor descriptors, and a slice of a weight on its way in.
 _WORKSPACE, _MOST_ARGUMENTS = 16 << 20, 4096
@@ -37,6 +38,11 @@ class CudaDevice:
             raise CastironError("There is no NVIDIA driver here. Install one, or use the device cpu.") from None
         if status:
             raise CastironError(f"No NVIDIA GPU can be used here ({status.name}). Use the device cpu.")
+        if (version := check(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
+            found = f"{version // 1000}.{version % 1000 // 10}"
+            raise CastironError(
+                f"The NVIDIA driver is for CUDA {found}. Update it to 570 or later, or use the device cpu."
+            )
         if index >= (count := check(cu.cuDeviceGetCount())):
             raise CastironError(f"There is no GPU {index}: this machine has {count}, numbered from 0.")
         self._device = check(cu.cuDeviceGet(index))

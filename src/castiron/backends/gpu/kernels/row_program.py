@@ -99,7 +99,14 @@ class RowProgram:
     def terms(self, node: Node) -> Value:
         """What an `AddRows` adds, with zeros in rows that do not exist."""
         assert isinstance(node.op, AddRows)
-        (terms,) = evaluate(node.op.formula, *map(self.whole, node.inputs[1:]))
+        # A bias's gradient is summed before it is rounded, which costs less and is closer.
+        fresh = not node.op.formula.steps and node.inputs[1] in self._makers
+        operands = (
+            [tl.broadcast_to(self._unrounded(node.inputs[1]), self._tile.shape)]
+            if fresh
+            else map(self.whole, node.inputs[1:])
+        )
+        (terms,) = evaluate(node.op.formula, *operands)
         return terms if self._tile.rows.live is None else tl.where(self._tile.rows.live, terms, 0.0)
 
     def _unrounded(self, name: str) -> Term:

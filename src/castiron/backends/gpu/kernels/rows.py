@@ -69,12 +69,9 @@ class RowPass:
         self._rows, self._width = shape[0] if len(shape) > 1 else 1, fixed(shape[-1])
         whole = any(node.op.pattern is Pattern.ROW for node in nodes)
         summing = any(isinstance(node.op, AddRows) for node in nodes)
-        touched = (node.inputs[1:] if isinstance(node.op, AddRows) else node.inputs + node.outputs for node in nodes)
-        types = {frame.forms[name].dtype for names in touched for name in names}
-        unpacks = any(dtype.block > 1 for dtype in types)
-        self._mixed = len(types) > 1 and not unpacks
+        self._unpacks = any(frame.forms[name].dtype.block > 1 for node in nodes for name in node.inputs)
         # The values of a tile and of a thread: a whole block, or fewer where more must be held at once.
-        values, each = (4096, 32) if unpacks else (1024 if given or (summing and whole) else 2048, 8)
+        values, each = (4096, 32) if self._unpacks else (1024 if given or (summing and whole) else 2048, 8)
         self._columns = power_of_two(self._width) if whole else min(power_of_two(self._width), 32 * each)
         self._height, self._strips = max(values // self._columns, 1), -(-self._width // self._columns)
         self.warps = min(max(self._height * self._columns // (32 * each), 4), 16)
@@ -95,7 +92,7 @@ class RowPass:
         for task in tasks():
             band = task // self._strips
             columns = Columns.span(
-                task % self._strips * self._columns, self._columns, self._width, self._head, self._mixed
+                task % self._strips * self._columns, self._columns, self._width, self._head, not self._unpacks
             )
             if not self._summers:
                 self._run(Tile(Rows.span(band * height, height, count), columns), early=True)

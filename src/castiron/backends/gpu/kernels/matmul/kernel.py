@@ -13,7 +13,7 @@ from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
 from castiron.backends.gpu.source import Term, Variable, ceil_div, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Tile
 from castiron.ir.dims import Dim, Sizes, fixed
-from castiron.ir.dtypes import BF16, DType
+from castiron.ir.dtypes import BF16, F32, DType
 from castiron.ir.graph import Node
 from castiron.primitives import AddRows, Pack
 
@@ -70,7 +70,7 @@ class MatmulKernel(Skeleton):
                     stage(right.name, dtype := BF16, [])
                 if self._prologue and left.name in self._prologue[-1].outputs:
                     stage(left.name, dtype, self._prologue)
-                elif many and part.columns > THIN and dtype == BF16 != frame.forms[left.name].dtype:
+                elif many and part.columns > THIN and dtype not in (F32, frame.forms[left.name].dtype):
                     stage(left.name, dtype, [])
         return staged
 
@@ -82,7 +82,7 @@ class MatmulKernel(Skeleton):
             lefts, rights = (max(len({each[side] for each in loop}) for loop in part.loops) for side in (0, 1))
             direct = [each for each in part.products if each.right.name not in staged]
             blocks = any(self.frame.forms[each.right.name].dtype.block > 1 for each in direct)
-            exact = any(each.dtype != BF16 for each in direct)
+            exact = any(each.dtype == F32 for each in direct)
             return Problem(
                 self._rounded(part.rows, grade), part.columns, depth, lefts, rights, len(part.sums), exact, blocks
             )

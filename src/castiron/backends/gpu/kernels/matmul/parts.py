@@ -8,7 +8,7 @@ from castiron.backends.gpu.frame import Frame, pitch
 from castiron.backends.gpu.kernels.rows import walked_shape
 from castiron.backends.gpu.source import Term, Value
 from castiron.ir.dims import Extent
-from castiron.ir.dtypes import BF16, F32, DType
+from castiron.ir.dtypes import BF16, F16, F32, DType
 from castiron.ir.graph import Node
 from castiron.primitives import ADD, Matmul
 
@@ -86,6 +86,12 @@ def take_apart(frame: Frame) -> tuple[list[Node], list[Part]]:
     return prologue, [_part(frame, group) for group in groups]
 
 
+def _factor_type(left: DType, right: DType, precise: bool) -> DType:
+    if right.block > 1:
+        return F32 if precise and left == F32 else BF16
+    return F32 if right == F16 and left == F32 else right
+
+
 def _part(frame: Frame, nodes: list[Node]) -> Part:
     def total(name: str) -> str:
         """Follows a value through plain additions, for as long as nothing else can see it."""
@@ -98,8 +104,7 @@ def _part(frame: Frame, nodes: list[Node]) -> Part:
         if isinstance(op := node.op, Matmul):
             left, right = Operand(node.inputs[0], op.left_transposed), Operand(node.inputs[1], op.right_transposed)
             (result,), stored = node.outputs, frame.forms[right.name].dtype
-            rounds = not op.precise or frame.forms[left.name].dtype == BF16
-            dtype = BF16 if stored == BF16 or (stored.block > 1 and rounds) else F32
+            dtype = _factor_type(frame.forms[left.name].dtype, stored, op.precise)
             depth = frame.forms[left.name].shape[0 if left.transposed else 1]
             products.append(Product(left, right, result, firsts.setdefault(total(result), result), depth, dtype))
     form, epilogue = frame.forms[products[0].result], [node for node in nodes if not isinstance(node.op, Matmul)]

@@ -12,11 +12,12 @@ from castiron.backends.gpu.maths import dot
 from castiron.backends.gpu.source import Index, Value, Variable, ceil_div, loop, power_of_two, split, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile, holds_heads
 from castiron.ir.dims import fixed
-from castiron.ir.dtypes import BF16, DType
+from castiron.ir.dtypes import F32, DType
 from castiron.primitives import AddRows
 
 _BAND = 16  # Tiles down. Programs that run together cover a patch of the result, and so share their operands.
 _SLICE_BYTES = 128  # Of a row of the epilogue's own operands. It takes so few at once that they fit in the registers.
+_SCATTERED = 32  # Or so many columns, where a tile cannot hold whole heads.
 
 
 class _Factor:
@@ -25,7 +26,7 @@ class _Factor:
     def __init__(self, frame: Frame, operand: Operand, dtype: DType, size: int, depth: int, copied: bool) -> None:
         self._frame, self._operand, self.dtype, self._size, self._depth = frame, operand, dtype, size, depth
         self._form, self._descriptor = frame.forms[operand.name], None
-        if copied and self._form.dtype == dtype == BF16 and pitch(self._form) % 8 == 0:
+        if copied and self._form.dtype == dtype != F32 and pitch(self._form) % 8 == 0:
             shape, block = [frame.length(operand.name), self._form.width], [size, depth]
             if isinstance(shape[0], Value):
                 shape[0] = tl.maximum(shape[0], 1)
@@ -37,13 +38,15 @@ class _Factor:
         if self._descriptor is not None:
             found = self._descriptor.load([start, first] if transposed else [first, start])
         elif transposed:
-            columns = Columns.span(first, self._size, form.width, head_dim)
+            columns = Columns.span(first, self._size, form.width, head_dim, run=_SCATTERED)
             found = frame.load(name, Tile(Rows.span(start, self._depth, frame.length(name)), columns), self.dtype)
         else:
             if holds_heads(self._size, head_dim):
                 rows = Rows.span(first, self._size, frame.length(name))
             else:
-                rows = Columns.span(first, self._size, fixed(form.shape[0]), head_dim).as_rows(fixed(form.shape[0]))
+                rows = Columns.span(first, self._size, fixed(form.shape[0]), head_dim, run=_SCATTERED).as_rows(
+                    fixed(form.shape[0])
+                )
             found = frame.load(name, Tile(rows, Columns.span(start, self._depth, form.width)), self.dtype)
         return tl.trans(found) if transposed else found
 
@@ -139,7 +142,8 @@ class TileLoop:
         read = {name for node in self._part.epilogue for name in node.inputs}.intersection(self._frame.kernel.reads)
         weight = sum(form.dtype.item.itemsize for name in read if (form := self._frame.forms[name]).shape == shape)
         mixed = any(isinstance(node.op, AddRows) for node in self._part.epilogue)  # Their partial sums are f32.
-        while size > max(_SLICE_BYTES // min(max(weight, 2), 4), self._head) and holds_heads(size, self._head):
+        whole_heads = holds_heads(size, self._head)
+        while size > (max(_SLICE_BYTES // min(max(weight, 2), 4), self._head) if whole_heads else _SCATTERED):
             size //= 2
             halves = [
                 {name: split(tl.permute(tl.reshape(each, [rows, 2, size]), [0, 2, 1])) for name, each in piece.items()}
