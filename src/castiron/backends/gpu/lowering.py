@@ -10,7 +10,7 @@ from castiron.backends.signature import Signature, dims_of
 from castiron.ir.buffers import BufferSpec, Panels
 from castiron.ir.dims import Dim, Sizes, fixed, round_up, substitute
 from castiron.ir.graph import Graph
-from castiron.ir.schedule import Kernel, Schedule
+from castiron.ir.schedule import Schedule
 from castiron.primitives import CrossEntropyGradient, Matmul
 
 _ROW_ALIGNMENT = 64  # Values.
@@ -47,15 +47,7 @@ def lower_kernels(target: Target, schedule: Schedule, bounds: Sizes) -> list[Low
 
 
 def lower(target: Target, schedule: Schedule, bounds: Sizes) -> Schedule:
-    graph = Graph(dict(schedule.graph.buffers), schedule.graph.nodes)
-    logits = {name for kernel in schedule.kernels for name in _alignable(kernel)}
-    for name, spec in graph.buffers.items():
-        if spec.dtype.block > 1:  # A row holds each field of all its blocks together, with its words aligned.
-            graph.buffers[name] = spec._replace(layout=Panels(1, round_up(fixed(spec.shape[1]), 2 * spec.dtype.block)))
-        elif name in logits and spec.role.transient and (width := fixed(spec.shape[1])) % 8 and width > _ROW_ALIGNMENT:
-            graph.buffers[name] = spec._replace(layout=Panels(1, _ROW_ALIGNMENT))
-
-    kernels = []
+    graph, kernels = Graph(_laid_out(schedule, bounds), schedule.graph.nodes), []
     for kernel, lowered in zip(
         schedule.kernels, lower_kernels(target, Schedule(graph, schedule.kernels), bounds), strict=True
     ):
@@ -69,8 +61,18 @@ def lower(target: Target, schedule: Schedule, bounds: Sizes) -> Schedule:
     return Schedule(graph, kernels)
 
 
-def _alignable(kernel: Kernel) -> tuple[str, ...]:
-    """A vocabulary can have any size, and rows that are not aligned must be read a value at a time."""
-    last = kernel.nodes[-1]
-    plain = isinstance(last.op, Matmul) and last.op.precise
-    return last.outputs if plain or isinstance(last.op, CrossEntropyGradient) else ()
+def _laid_out(schedule: Schedule, bounds: Sizes) -> dict[str, BufferSpec]:
+    specs = dict(schedule.graph.buffers)
+    for name, spec in specs.items():
+        if spec.dtype.block > 1:  # A row holds each field of all its blocks together, with its words aligned.
+            specs[name] = spec._replace(layout=Panels(1, round_up(fixed(spec.shape[1]), 2 * spec.dtype.block)))
+    for last in (kernel.nodes[-1] for kernel in schedule.kernels):
+        spec, source, errors = specs[last.outputs[0]], specs[last.inputs[0]], isinstance(last.op, CrossEntropyGradient)
+        if not spec.role.transient or not (errors or (isinstance(last.op, Matmul) and last.op.precise)):
+            continue
+        # A vocabulary can have any size, and rows that are not aligned must be read a value at a time.
+        if (vocab := fixed(spec.shape[1])) % 8 and vocab > _ROW_ALIGNMENT:
+            spec = specs[spec.name] = spec._replace(layout=Panels(1, _ROW_ALIGNMENT))
+        if errors and source.role.transient and source.nbytes(bounds) == spec.nbytes(bounds):
+            specs[spec.name] = spec._replace(alias_of=source.name)  # Nothing reads logits after their gradient.
+    return specs

@@ -43,26 +43,19 @@ class LossKernel(Skeleton):
     def _tiles(self, row: Value, backwards: bool = False) -> Iterator[Tile]:
         """Only the last block needs a mask."""
         whole, mixed = self._vocab // self._block, self.frame.forms[self._logits].dtype == F32
-        last = (
-            Columns.span(whole * self._block, self._block, self._vocab, mixed=mixed)
-            if self._vocab % self._block
-            else None
-        )
-        if last and backwards:
-            yield Tile(Rows.one(row), last)
+        partial = whole * self._block < self._vocab
+        last = [Tile(Rows.one(row), Columns.span(whole * self._block, self._block, self._vocab, mixed=mixed))] * partial
+        yield from last if backwards else ()
         for block in loop(0, whole) if whole else ():
             first = (whole - 1 - block if backwards else block) * self._block
             yield Tile(Rows.one(row), Columns.span(first, self._block, whole * self._block, mixed=mixed))
-        if last and not backwards:
-            yield Tile(Rows.one(row), last)
+        yield from () if backwards else last
 
     def _measure(self, row: Value, target: Value) -> Value:
         """Each thread's run of logits has its own peak, so that the loop needs no exchange between threads."""
-        frame, (losses, log_sums), runs = (
-            self.frame,
-            self.node.outputs,
-            max(self._block * self.frame.forms[self._logits].dtype.item.itemsize // 16, 1),
-        )
+        frame, (losses, log_sums), dtype = self.frame, self.node.outputs, self.frame.forms[self._logits].dtype
+        runs = max(dtype.nbytes(self._block) // 16, 1)
+        chosen = tl.load(frame.row(self._logits, row) + tl.maximum(target, 0))  # Before any thread overwrites it.
         peaks, sums = Variable(tl.full([runs], NEVER, tl.float32)), Variable(tl.zeros([runs], tl.float32))
         for tile in self._tiles(row):
             logits = tl.reshape(load_logits(frame, self._logits, tile), [runs, self._block // runs])
@@ -71,8 +64,7 @@ class LossKernel(Skeleton):
             sums.value, peaks.value = sums.value * tl.exp2((peaks.value - peak) * LOG2_E) + fresh, peak
         peak = tl.max(peaks.value, 0)
         log_sum = peak + tl.log(tl.sum(sums.value * tl.exp2((peaks.value - peak) * LOG2_E), 0))
-        chosen = tl.load(frame.row(self._logits, row) + tl.maximum(target, 0))
-        tl.store(frame[losses] + row, log_sum - widen(frame.target, chosen, frame.forms[self._logits].dtype))
+        tl.store(frame[losses] + row, log_sum - widen(frame.target, chosen, dtype))
         if log_sums in frame.kernel.writes:
             tl.store(frame[log_sums] + row, log_sum)
         return log_sum

@@ -118,9 +118,11 @@ class RowPass:
 
 
 def row_launches(passes: Sequence[RowPass], sizes: Sizes, numbers: tuple[int, ...] = ()) -> Iterator[Launch]:
-    """Passes that do not depend on each other, as one launch."""
-    code = Code(tuple((each.trace,) for each in passes), max((each.warps for each in passes), default=4), early=True)
-    yield Launch(code, tuple(each.tasks(sizes) for each in passes), numbers)
+    """Passes that do not depend on each other. Those with as many warps share a launch."""
+    for warps in sorted({each.warps for each in passes}):
+        alike = [each for each in passes if each.warps == warps]
+        code = Code(tuple((each.trace,) for each in alike), warps, early=True)
+        yield Launch(code, tuple(each.tasks(sizes) for each in alike), numbers)
     for each in passes:
         yield from each.sums.launches(each.bands(sizes))
 

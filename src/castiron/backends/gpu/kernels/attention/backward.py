@@ -72,10 +72,8 @@ class BackwardKernel(WithinSamples):
                 rows = block.rows(block.position, size)
                 queries, incoming = (heads.load(name, rows, head) for name in (self.q, self._incoming))
                 logs = masked_load(frame.row(self._log_sums, rows.indices) + head, rows.live) * -LOG2_E
-                along = frame.load(self._incoming, heads.tile(rows, head)) * frame.load(
-                    self._result, heads.tile(rows, head)
-                )
-                means = tl.sum(along, 1)[:, None] * (-1 / (self.keep_scale or 1))
+                pull, result = (frame.load(name, heads.tile(rows, head)) for name in (self._incoming, self._result))
+                means = tl.sum(pull * result, 1)[:, None] * (-1 / (self.keep_scale or 1))
                 tl.store(self._notes_of(head, rows), tl.reshape(tl.join(logs, means), [size, 2]), rows.live)
                 sums = Variable(tl.zeros([size, heads.padded], tl.float32))
                 for first, others, causal in self.earlier_keys(block, size, step):
@@ -92,20 +90,16 @@ class BackwardKernel(WithinSamples):
             kv_heads = number(1) // heads.group
             kv_head = number(0) // heads.group + task % kv_heads
             for block in self.blocks(task // kv_heads, size):
-                keys, values = (
-                    heads.load(name, block.rows(block.position, size), kv_head) for name in (self.k, self.v)
-                )
+                held = block.rows(block.position, size)
+                keys, values = (heads.load(name, held, kv_head) for name in (self.k, self.v))
                 of_keys, of_values = (Variable(tl.zeros([size, heads.padded], tl.float32)) for _ in range(2))
                 for head in loop(kv_head * heads.group, (kv_head + 1) * heads.group):
                     for index in loop(block.position // step, ceil_div(block.length, step)):
-                        rows, causal = (
-                            block.rows(index * step, step),
-                            Causal.of(index * step, step, block.position, size, True),
-                        )
+                        rows = block.rows(index * step, step)
+                        causal = Causal.of(index * step, step, block.position, size, transposed=True)
                         queries, incoming = (heads.load(name, rows, head) for name in (self.q, self._incoming))
-                        logs, means = (
-                            each[None, :] for each in split(masked_load(self._notes_of(head, rows), rows.live))
-                        )
+                        notes = masked_load(self._notes_of(head, rows), rows.live)
+                        logs, means = (each[None, :] for each in split(notes))
                         scores, pulls = heads.dot(keys, tl.trans(queries)), heads.dot(values, tl.trans(incoming))
                         kept = self.kept(head, rows, block.position, size, transposed=True)
                         probabilities, slopes = self._slopes(scores, pulls, logs, means, causal, kept)
