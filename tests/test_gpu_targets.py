@@ -74,9 +74,10 @@ import pickle, sys
 from castiron.backends.gpu import compiler
 target, routines = pickle.load(sys.stdin.buffer)
 assert all(each.code.startswith(b"\\x7fELF") for each in compiler.build(routines, target))
-if target.is_nvidia:  # A launch passes two arguments beyond the routine's own.
-    ptx = compiler.compile_routine(target, routines[0]).asm["ptx"]
-    assert ptx.count(".param .") == len(routines[0].types) + 2
+if target.is_nvidia:  # A launch passes five arguments for a descriptor, and two beyond the routine's own.
+    routine = max(routines, key=lambda each: each.source.count(".load(["))
+    ptx = compiler.compile_routine(target, routine).asm["ptx"]
+    assert ptx.count(".param .") == sum(5 if "tensordesc" in kind else 1 for kind in routine.types) + 2
 """
 
 

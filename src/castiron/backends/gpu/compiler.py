@@ -49,7 +49,7 @@ class Routine(NamedTuple):
 
 class Binary(NamedTuple):
     shared_bytes: int
-    workspace_bytes: int  # For each program's tensor descriptors.
+    descriptors: list[dict[str, Any]]  # How the code expects each of them to lay its blocks out.
     code: bytes
 
 
@@ -59,7 +59,7 @@ def _triton_version() -> str:
 
 
 def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
-    context = f"{_triton_version()} {target.architecture} {target.shared_bytes}"
+    context = f"{_triton_version()} {target.architecture} {target.shared_bytes} {Binary._fields}"
     keys = {each: hashlib.sha256(f"{context} {each}".encode()).hexdigest()[:32] for each in routines}
     entries = {each: entry for each, key in keys.items() if (entry := kernel_cache.read(key))}
     if missing := sorted(keys.keys() - entries.keys(), key=lambda each: -len(each.source)):
@@ -86,7 +86,7 @@ def compile_routine(target: Target, routine: Routine) -> Any:
     from triton.backends.compiler import GPUTarget
 
     signature = {f"a{index}": kind for index, kind in enumerate(routine.types)}
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(routine.types) if kind != "i32"}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(routine.types) if kind[0] == "*"}
     gpu = GPUTarget("cuda", target.architecture, 32) if target.is_nvidia else GPUTarget("hip", target.architecture, 64)
     options = {"num_warps": routine.warps, "num_stages": routine.stages, "enable_fp_fusion": routine.contracts}
     if target.is_nvidia and (registers := _REGISTERS // (32 * routine.warps * routine.crowd) // 8 * 8) < 256:
@@ -99,6 +99,7 @@ def _compile(target: Target, routine: Routine) -> Binary:
     for stages in range(routine.stages, 0, -1):
         compiled = compile_routine(target, routine._replace(stages=stages))
         if compiled.metadata.shared <= target.shared_bytes:
-            workspace = getattr(compiled.metadata, "global_scratch_size", 0) or 0
-            return Binary(compiled.metadata.shared, workspace, compiled.kernel)
+            return Binary(
+                compiled.metadata.shared, getattr(compiled.metadata, "tensordesc_meta", None) or [], compiled.kernel
+            )
     raise CastironError("This model's heads are too large for this GPU's shared memory. Try bf16, or the device cpu.")

@@ -8,10 +8,19 @@ from castiron.backends.gpu.compiler import Routine
 from castiron.backends.gpu.target import Target
 
 
+class Matrix(NamedTuple):
+    """The argument for a tensor descriptor."""
+
+    address: int
+    rows: int
+    columns: int
+    pitch: int
+
+
 class Call(NamedTuple):
     function: Any  # From `load`.
     programs: int
-    arguments: list[int]
+    arguments: list[int | Matrix]
 
 
 class Device(Protocol):

@@ -8,8 +8,8 @@ import numpy as np
 from castiron import formats
 from castiron.backends import Arena
 from castiron.backends.gpu.compiler import Routine
-from castiron.backends.gpu.device import Call, Device
-from castiron.backends.gpu.frame import SITE, TABLE, Code, Launch, pitch
+from castiron.backends.gpu.device import Call, Device, Matrix
+from castiron.backends.gpu.frame import SITE, TABLE, Code, Described, Launch, pitch
 from castiron.backends.gpu.instructions import HASTY
 from castiron.backends.gpu.kernels.convert import SOURCE, WEIGHT, conversion
 from castiron.backends.gpu.lowering import lower_kernels
@@ -39,8 +39,14 @@ class Launcher:
     def call(self, launch: Launch, values: Values) -> Call:
         function, keys = self._loaded[launch.code]
         own = {"tasks": launch.tasks, "number": launch.numbers}
-        arguments = [own[key[0]][key[1]] if isinstance(key, tuple) else values[key] for key in keys]
-        return Call(function, launch.programs(self._device.target), arguments)
+
+        def argument(key: Hashable) -> int | Matrix:
+            if isinstance(key, Described):
+                rows = values[key.rows] if isinstance(key.rows, Dim) else key.rows
+                return Matrix(values[key.name], max(rows, 1), key.columns, key.pitch)
+            return own[key[0]][key[1]] if isinstance(key, tuple) else values[key]
+
+        return Call(function, launch.programs(self._device.target), list(map(argument, keys)))
 
 
 class GpuProgram:

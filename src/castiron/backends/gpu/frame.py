@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from castiron.backends.gpu.instructions import await_earlier, let_next_start, scaled_bytes
-from castiron.backends.gpu.maths import ELEMENT_NAMES, convert, evaluate, interleave, narrow
+from castiron.backends.gpu.maths import convert, evaluate, interleave, narrow, pointer_to
 from castiron.backends.gpu.source import Body, Index, Value, argument, both, loop, tl, tracing, when
 from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Tile
@@ -46,6 +46,16 @@ class Launch(NamedTuple):
 
     def programs(self, target: Target) -> int:
         return min(sum(self.tasks), self.code.resident * target.processors or sum(self.tasks))
+
+
+class Described(NamedTuple):
+    """Stands for an argument that is a tensor descriptor."""
+
+    name: str
+    rows: Extent
+    columns: int
+    pitch: int
+    block: tuple[int, int]
 
 
 def number(index: int) -> Value:
@@ -113,7 +123,13 @@ class Frame:
         return self.size(self.forms[name].shape[axis])
 
     def __getitem__(self, name: str) -> Value:
-        return argument(name, ELEMENT_NAMES.get(self.forms[name].dtype, "i8"))
+        return argument(name, pointer_to(self.forms[name].dtype))
+
+    def descriptor(self, name: str, block: tuple[int, int]) -> Value:
+        """Its `load` has the copy engine fetch a block of the matrix, with zeros beyond its edges."""
+        form = self.forms[name]
+        key = Described(name, form.shape[0], form.width, pitch(form), block)
+        return argument(key, f"tensordesc<{pointer_to(form.dtype)[1:]}{list(block)}>")
 
     def row(self, name: str, index: Value) -> Value:
         """The start of a row of a matrix. A vector is every row."""

@@ -1,5 +1,6 @@
 """Runs the GPU's kernels on the host, a program at a time, for tests and debugging."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,16 +17,16 @@ from castiron.backends.host import HostArena, HostBackend
 
 
 def _taking_integers(routine: Routine) -> Routine:
-    """The interpreter would take addresses only from PyTorch's tensors."""
-    from triton.language import dtype
-
+    """The interpreter would take addresses and descriptors only from PyTorch's tensors."""
     header, body = routine.source.split("\n", 1)
-    elements = {f"a{index}": kind[1:].replace("i", "int") for index, kind in enumerate(routine.types) if "*" in kind}
-    casts = (
-        f"    {name} = {name}.to(tl.int64).to(tl.pointer_type(tl.{dtype(kind).codegen_name()}))"
-        for name, kind in elements.items()
-    )
-    return routine._replace(source="\n".join([header, *casts, body]))
+    lines = [header]
+    for index, kind in enumerate(routine.types):
+        if found := re.fullmatch(r"(?:\*|tensordesc<)(\w+)(\[.*\])?>?", kind):
+            name, element = f"a{index}", found[1].replace("i", "int").replace("fp", "float").replace("bf", "bfloat")
+            address = f"{name}{'[0]' if found[2] else ''}.to(tl.int64).to(tl.pointer_type(tl.{element}))"
+            described = f"tl.make_tensor_descriptor({address}, [{name}[1], {name}[2]], [{name}[3], 1], {found[2]})"
+            lines.append(f"    {name} = {described if found[2] else address}")
+    return routine._replace(source="\n".join([*lines, body]))
 
 
 class Interpreter:

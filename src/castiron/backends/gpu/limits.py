@@ -16,8 +16,8 @@ _WORDS, _SIDE, _STEPS = 4096, 128, 512
 def _read(tasks: Tasks) -> None:
     for task in tasks():
         words = task.to(tl.int64) * _WORDS + tl.arange(0, _WORDS)
-        total = tl.sum(masked_load(argument("weights", "i32") + words, words < number(0).to(tl.int64) * 16), 0)
-        tl.store(argument("sink", "i32"), total, total.eq(1))
+        total = tl.sum(masked_load(argument("weights", "*i32") + words, words < number(0).to(tl.int64) * 16), 0)
+        tl.store(argument("sink", "*i32"), total, total.eq(1))
 
 
 def _multiply(tasks: Tasks, target: Target, dtype: DType) -> None:
@@ -29,7 +29,7 @@ def _multiply(tasks: Tasks, target: Target, dtype: DType) -> None:
         )
         for _ in loop(0, _STEPS):
             sums.value = dot(target, dtype, factor, tl.trans(factor), sums.value)
-        tl.store(argument("sink", "i32"), tl.sum(sums.value).to(tl.int32))
+        tl.store(argument("sink", "*i32"), tl.sum(sums.value).to(tl.int32))
 
 
 def measure(device: Device, arena: Arena, weights: range, dtype: DType) -> Limits:

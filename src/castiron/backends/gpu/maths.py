@@ -13,7 +13,7 @@ from castiron.ir.formula import OPERATORS, Formula, Operations, trace
 NEVER = -1e30  # A score that loses to every other. Unlike minus infinity, it gives no NaN.
 
 ELEMENTS = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16, I32: tl.int32}
-ELEMENT_NAMES = {F32: "fp32", F16: "fp16", BF16: "bf16", I32: "i32"}  # As a signature spells them.
+_SPELLINGS = {F32: "fp32", F16: "fp16", BF16: "bf16", I32: "i32"}
 
 _TRITON: Operations = {
     **OPERATORS,
@@ -30,6 +30,11 @@ _TRITON: Operations = {
     "from_bits": lambda word: word.to(tl.float32, bitcast=True),
     "high_product": tl.umulhi,
 }
+
+
+def pointer_to(dtype: DType) -> str:
+    """As a signature spells it. Block formats go by bytes."""
+    return "*" + _SPELLINGS.get(dtype, "i8")
 
 
 def as_word(value: Value) -> Value:

@@ -132,10 +132,10 @@ class Variable:
         _BODY.get().add(f"{self._name} = {_text(new)}")
 
 
-def argument(key: Hashable, element: str | None = None) -> Value:
-    """A 32-bit number, or an address aligned to 16 bytes, which the launch will supply for `key`."""
+def argument(key: Hashable, kind: str = "i32") -> Value:
+    """What the launch will supply for `key`. `kind` is as a signature spells it. Addresses are aligned to 16 bytes."""
     arguments = _BODY.get().arguments
-    return arguments.setdefault(key, (Value(f"a{len(arguments)}"), f"*{element}" if element else "i32"))[0]
+    return arguments.setdefault(key, (Value(f"a{len(arguments)}"), kind))[0]
 
 
 @contextmanager

@@ -3,31 +3,21 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from castiron.backends import Capacity
 from castiron.backends.gpu.compiler import Routine, build
 from castiron.backends.gpu.cuda.arena import CudaArena
 from castiron.backends.gpu.cuda.driver import Stream, check, cu
+from castiron.backends.gpu.cuda.function import Function
 from castiron.backends.gpu.cuda.graph import Graph
 from castiron.backends.gpu.device import Call
-from castiron.backends.gpu.source import ENTRY
 from castiron.backends.gpu.target import Target
 from castiron.errors import CastironError
 
 _OLDEST_DRIVER = 12080  # CUDA 12.8.
 _OLDEST = 80  # The first with bf16 products.
-_RESERVE = 256 << 20  # For code, graphs, tensor descriptors, and a slice of a weight on its way in.
-_WORKSPACE, _MOST_ARGUMENTS = 16 << 20, 4096
-
-
-class _Function(NamedTuple):
-    handle: Any
-    threads: int
-    shared_bytes: int
-    workspace_bytes: int
+_RESERVE = 256 << 20  # For code, graphs, and a slice of a weight on its way in.
 
 
 class CudaDevice:
@@ -55,19 +45,12 @@ class CudaDevice:
         self.target = Target(10 * major + minor, processors, shared)
         if 10 * major + minor < _OLDEST:
             raise CastironError(f"The {self.name} is too old: kernels need compute capability 8.0. Use the device cpu.")
-        self._functions: dict[Routine, _Function] = {}
-        self._words = np.zeros(_MOST_ARGUMENTS, np.int64)  # A 32-bit argument is the low half of its word.
-        self._addresses = self._words.ctypes.data + 8 * np.arange(_MOST_ARGUMENTS)
-        self._arguments = self._addresses.ctypes.data
+        self._functions: dict[Routine, Function] = {}
 
     @cached_property
     def _stream(self) -> Stream:
         """Made on first use, as that takes a while and some of the GPU's memory."""
         return Stream(self._device)
-
-    @cached_property
-    def _workspace(self) -> CudaArena:
-        return self.allocate(_WORKSPACE)
 
     @cached_property
     def _config(self) -> Any:
@@ -87,41 +70,25 @@ class CudaDevice:
     def allocate(self, size: int) -> CudaArena:
         return CudaArena(self._stream, size)
 
-    def load(self, routines: Sequence[Routine]) -> list[_Function]:
+    def load(self, routines: Sequence[Routine]) -> list[Function]:
         new = [each for each in dict.fromkeys(routines) if each not in self._functions]
         binaries = build(new, self.target)
         self._stream.enter()
-        for routine, (shared_bytes, workspace_bytes, code) in zip(new, binaries, strict=True):
-            module = check(cu.cuModuleLoadData(code))
-            self._stream.release_with(self, cu.cuModuleUnload, module)
-            handle = check(cu.cuModuleGetFunction(module, ENTRY.encode()))
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(handle, limit, shared_bytes))
-            self._functions[routine] = _Function(handle, 32 * routine.warps, shared_bytes, workspace_bytes)
+        self._functions |= {
+            each: Function(self._stream, each, binary) for each, binary in zip(new, binaries, strict=True)
+        }
         return [self._functions[each] for each in routines]
-
-    def _fill(self, settings: Any, call: Call) -> None:
-        """The driver copies the arguments before it returns."""
-        function, programs, arguments = call
-        assert programs * function.workspace_bytes <= _WORKSPACE
-        self._words[: len(arguments) + 2] = *arguments, self._workspace.address, 0  # Triton adds these two.
-        settings.gridDimX, settings.blockDimX, settings.sharedMemBytes = (
-            programs,
-            function.threads,
-            function.shared_bytes,
-        )
-        settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1
 
     def launch(self, calls: Iterable[Call]) -> None:
         self._stream.enter()
-        for call in calls:
-            self._fill(self._config, call)
-            check(cu.cuLaunchKernelEx(self._config, call.function.handle, self._arguments, 0))
+        for function, programs, arguments in calls:
+            parameters = function.prepare(self._config, programs, arguments)
+            check(cu.cuLaunchKernelEx(self._config, function.handle, parameters, 0))
 
     def _add(self, graph: Graph, calls: Iterable[Call]) -> None:
-        for call in calls:
-            self._fill(settings := cu.CUDA_KERNEL_NODE_PARAMS(), call)
-            settings.func, settings.kernelParams = call.function.handle, self._arguments
+        for function, programs, arguments in calls:
+            settings = cu.CUDA_KERNEL_NODE_PARAMS()
+            settings.func, settings.kernelParams = function.handle, function.prepare(settings, programs, arguments)
             graph.add_kernel(settings, self.target.overlaps_launches)
 
     def record(self, calls: Iterable[Call]) -> Callable[[], None]:

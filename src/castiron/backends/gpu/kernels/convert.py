@@ -1,7 +1,7 @@
 """Turns rows of a checkpoint's matrix into a weight's type and layout."""
 
 from castiron.backends.gpu.frame import Launch, Tasks, field_address, masked_load, number
-from castiron.backends.gpu.maths import ELEMENT_NAMES, convert, evaluate, widen
+from castiron.backends.gpu.maths import convert, evaluate, pointer_to, widen
 from castiron.backends.gpu.source import argument, ceil_div, tl
 from castiron.backends.gpu.target import Target
 from castiron.formats import BLOCK_FORMATS
@@ -26,14 +26,12 @@ def _convert(tasks: Tasks, target: Target, old: DType, new: DType) -> None:
     for task in tasks():
         indices = task * _ITEMS + tl.arange(0, _ITEMS)
         row, item, live = indices // pitch, indices % pitch, indices < count
-        start = argument(SOURCE, ELEMENT_NAMES[old]) + row * row_stride + item * new.block * column_stride
+        start = argument(SOURCE, pointer_to(old)) + row * row_stride + item * new.block * column_stride
         values = [masked_load(start + column * column_stride, live & (item < items)) for column in range(new.block)]
         if new not in BLOCK_FORMATS:
-            tl.store(
-                argument(WEIGHT, ELEMENT_NAMES[new]) + row * pitch + item, convert(target, values[0], old, new), live
-            )
+            tl.store(argument(WEIGHT, pointer_to(new)) + row * pitch + item, convert(target, values[0], old, new), live)
             continue
-        format, start = BLOCK_FORMATS[new], argument(WEIGHT, "i8") + row * pitch * new.item.itemsize
+        format, start = BLOCK_FORMATS[new], argument(WEIGHT, pointer_to(new)) + row * pitch * new.item.itemsize
         fields = evaluate(format.encoder, *(widen(target, value, old) for value in values))
         for field, value in zip(format.fields, fields, strict=True):
             tl.store(field_address(start, field, pitch, item), value.to(tl.float16) if field.is_half else value, live)

@@ -47,7 +47,7 @@ class WeightsKernel(Skeleton):
         return iter(self._launches)
 
     def _apply(self, tasks: Tasks, node: Node, buffers: int) -> None:
-        table, names = argument(TABLE, "i64"), self._operands(node)
+        table, names = argument(TABLE, "*i64"), self._operands(node)
         for task in tasks():
             rows = tl.arange(0, power_of_two(buffers))
             begun = tl.load(table + rows * (2 + len(names)), rows < buffers, other=2**40) <= task

@@ -113,7 +113,9 @@ class MatmulKernel(Skeleton):
         choice, staged = self._choices[grade], self._staged[grade]
         yield from row_launches([self._passes[copy] for copy in staged.values()], sizes)
         chosen = sorted(zip(self._parts, choice.tilings, strict=True), key=lambda pair: pair[1].turn)
-        phases = tuple((self._trace, part, tiling, tuple(staged.items())) for part, tiling in chosen)
+        phases = tuple(
+            (self._trace, part, tiling, tuple(staged.items()), choice.resident > 0) for part, tiling in chosen
+        )
         tasks = tuple(tiling.tasks(size_of(part.rows, sizes), part.covered) for part, tiling in chosen)
         yield Launch(Code(phases, choice.warps, choice.stages, choice.resident, choice.resident or 1), tasks)
         pieces = [self._finishes[part] for part, tiling in chosen if tiling.splits > 1]
@@ -122,8 +124,10 @@ class MatmulKernel(Skeleton):
             if tiling.splits == 1:
                 yield from self._sums[part].launches(ceil_div(size_of(part.rows, sizes), tiling.rows))
 
-    def _trace(self, tasks: Tasks, part: Part, tiling: Tiling, staged: tuple[tuple[str, str], ...]) -> None:
-        TileLoop(self.frame, part, tiling, dict(staged)).trace(tasks, self._sums[part], self._partials)
+    def _trace(
+        self, tasks: Tasks, part: Part, tiling: Tiling, staged: tuple[tuple[str, str], ...], copied: bool
+    ) -> None:
+        TileLoop(self.frame, part, tiling, dict(staged), copied).trace(tasks, self._sums[part], self._partials)
 
     def _add_pieces(self, part: Part, tile: Tile) -> dict[str, Term]:
         sums = {name: Variable(tl.zeros(tile.shape, tl.float32)) for name in part.sums}

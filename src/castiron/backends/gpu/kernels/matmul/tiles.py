@@ -27,11 +27,7 @@ class _Factor:
         self._frame, self._operand, self.dtype, self._size, self._depth = frame, operand, dtype, size, depth
         self._form, self._descriptor = frame.forms[operand.name], None
         if copied and self._form.dtype == dtype != F32 and pitch(self._form) % 8 == 0:
-            shape, block = [frame.length(operand.name), self._form.width], [size, depth]
-            if isinstance(shape[0], Value):
-                shape[0] = tl.maximum(shape[0], 1)
-            block = block[::-1] if operand.transposed else block
-            self._descriptor = tl.make_tensor_descriptor(frame[operand.name], shape, [pitch(self._form), 1], block)
+            self._descriptor = frame.descriptor(operand.name, (depth, size) if operand.transposed else (size, depth))
 
     def block(self, first: Index, start: Index, head_dim: int) -> Value:
         frame, (name, transposed), form = self._frame, self._operand, self._form
@@ -52,10 +48,10 @@ class _Factor:
 
 
 class TileLoop:
-    """`staged` names the copies that stand in for some operands."""
+    """`staged` names the copies that stand in for some operands. With `copied`, the copy engine fetches wide tiles."""
 
-    def __init__(self, frame: Frame, part: Part, tiling: Tiling, staged: Mapping[str, str]) -> None:
-        self._frame, self._part, self._tiling, self._staged = frame, part, tiling, staged
+    def __init__(self, frame: Frame, part: Part, tiling: Tiling, staged: Mapping[str, str], copied: bool) -> None:
+        self._frame, self._part, self._tiling, self._staged, self._copied = frame, part, tiling, staged, copied
         self._head, self._rows = turned_head(part.epilogue), frame.size(part.rows)
         self._across = ceil_div(part.covered, tiling.columns)
         self._factor = functools.cache(functools.partial(_Factor, frame))  # Products that share one share its loads.
@@ -73,7 +69,7 @@ class TileLoop:
     def _factors_of(self, product: Product) -> tuple[_Factor, _Factor]:
         frame, tiling, step = self._frame, self._tiling, self._step(product)
         wide = min(tiling.rows, tiling.columns) >= THIN and max(tiling.rows, tiling.columns) > THIN
-        copied = frame.target.has_copy_engine and wide and self._is_loop(product)
+        copied = self._copied and wide and self._is_loop(product)
         left, right = (each._replace(name=self._staged.get(each.name, each.name)) for each in product[:2])
         dtype = frame.forms[right.name].dtype if right != product.right else product.dtype
         unscattered = holds_heads(tiling.columns, self._head)

@@ -82,6 +82,7 @@ _SHAPES = (
     _Shape(64, 128, warps=4, stages=6, resident=1, speed=0.55),
     _Shape(64, 64, warps=4, stages=6, resident=2, speed=0.35),
 )
+_LONG = 90 << 20  # Multiplications on one processor, from which resident programs and the copy engine repay their start.
 _WIDE_DEPTH, _WIDE_SPLITS = 64, (2, 3, 4, 6, 8)
 _TILE_OVERHEAD = 256  # Starting and ending a tile takes as long as this much more depth.
 # In multiplications on one processor: a partial sum's trip through memory, and the launch that adds them.
@@ -94,7 +95,8 @@ def _choose_wide(target: Target, problems: Sequence[Problem]) -> Choice:
     shapes = [each for each in _SHAPES if three_stages * (each.rows + each.columns) < target.shared_bytes]
     options = ((shape, tilings) for shape in shapes for tilings in _ways_to_cut(target, problems, shape))
     shape, tilings = min(options, key=lambda option: _cost(target, problems, *option))
-    return Choice(tilings, shape.warps, shape.stages, shape.resident * target.has_copy_engine)
+    long = _cost(target, problems, shape, tilings) > _LONG
+    return Choice(tilings, shape.warps, shape.stages, shape.resident * (target.has_copy_engine and long))
 
 
 def _ways_to_cut(target: Target, problems: Sequence[Problem], shape: _Shape) -> Iterator[tuple[Tiling, ...]]:
