@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from cases import CASES, attention, matmul, sample, self_attention, training_layer
+from cases import CASES, attention, backward_products, matmul, sample, self_attention, training_layer
 from hypothesis import given, settings
 from test_kernels import check, describe
 from test_passes import RECIPES, random_graph, run_node_by_node, seeded
 
 from castiron.backends.gpu.kernels.attention import samples
+from castiron.backends.gpu.kernels.matmul import tilings
 from castiron.runtime.devices import open_backend
 
 # Sizes that reach the widest tiles, long sums and large vocabularies.
@@ -29,6 +30,12 @@ QUICK = [each for each in CASES if each not in SLOW] + [(sample, 45, 20), (sampl
 
 @pytest.mark.parametrize("case", [*QUICK, *(pytest.param(each, marks=pytest.mark.gpu) for each in SLOW)], ids=describe)
 def test_the_gpu_agrees_with_the_reference(case):
+    check(case, open_backend("cuda", None))
+
+
+@pytest.mark.parametrize("case", [(training_layer, 136, (1, 300)), (backward_products, "bf16", "bf16")], ids=describe)
+def test_the_copy_engine_fetches_the_same_tiles(case, monkeypatch):
+    monkeypatch.setattr(tilings, "_LONG", 0)
     check(case, open_backend("cuda", None))
 
 

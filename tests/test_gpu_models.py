@@ -79,6 +79,14 @@ def test_every_gradient_matches_pytorch(model, monkeypatch):
     assert whole_error(trainer.gradients(), judged_gradients(judge(model), SAMPLES)) < 1e-5
 
 
+def test_biases_get_their_gradients_within_attentions_own_kernel(tmp_path):
+    source = save_tiny(tmp_path, "llama", num_hidden_layers=1, attention_bias=True, num_attention_heads=4)
+    trainer = stepped(source, precision="f32", guard=True)
+    got, want = trainer.gradients(), judged_gradients(judge(source), SAMPLES)
+    assert all(relative_error(got[name], want[name]) < 1e-4 for name in want)
+    assert not any(name.startswith(("layers.0.bq", "layers.0.bk", "layers.0.bv")) for name in trainer.plan.kernels)
+
+
 def test_bf16_is_as_close_as_autocast(tiny):
     exact, autocast = (judged_gradients(judge(tiny), SAMPLES, each) for each in (False, True))
     assert whole_error(stepped(tiny, dropout=0, guard=True).gradients(), exact) < 1.25 * whole_error(autocast, exact)

@@ -13,6 +13,7 @@ from castiron import CastironError
 from castiron.backends import Capacity
 from castiron.backends.gpu import executable
 from castiron.backends.gpu.backend import GpuBackend
+from castiron.backends.gpu.kernels.matmul import tilings
 from castiron.backends.gpu.target import Target
 from castiron.backends.host import HostArena
 from castiron.runtime import devices
@@ -82,8 +83,9 @@ if target.is_nvidia:  # A launch passes five arguments for a descriptor, and two
 
 
 @pytest.mark.parametrize("target", [H100, A100, MI300], ids=lambda target: str(target.architecture))
-def test_every_kind_of_kernel_compiles_and_fits(target, on, folder):
+def test_every_kind_of_kernel_compiles_and_fits(target, on, folder, monkeypatch):
     device = on(target)
+    monkeypatch.setattr(tilings, "_LONG", 30 << 20)  # So that models this small use the copy engine too.
     model = castiron.load(folder(LLAMA), "cuda", "q8_0", random_weights=True)
     model.generate([1] * 9, 2, ignore_eos=True)
     castiron.load(folder(LLAMA), "cuda", random_weights=True).generate([1] * 2000, 2, ignore_eos=True)
@@ -120,7 +122,7 @@ def test_launches_grow_with_the_layers_and_not_with_their_weights(on, folder):
         trainer.step([[1] * 1024] * 8)
         return device.events.count("launch")
 
-    assert launches(3) - launches(2) <= 27
+    assert launches(3) - launches(2) <= 26
 
 
 def test_only_so_many_graphs_are_kept(on, folder, monkeypatch):

@@ -57,7 +57,6 @@ def _can_share_tiles(nodes: tuple[Node, ...]) -> bool:
 class _Regrouping:
     def __init__(self, schedule: Schedule) -> None:
         self._graph, self._specs, self._readers = schedule.graph, schedule.graph.buffers, schedule.graph.readers()
-        self._makers = {name: node.outputs[0] for node in schedule.graph.nodes for name in node.outputs}
 
     def _joined(self, *kernels: Kernel) -> Kernel:
         return self._kernel([node for kernel in kernels for node in kernel.nodes])
@@ -146,16 +145,15 @@ class _Regrouping:
         first, core = guest.nodes[0], host.nodes[0]
         if isinstance(core.op, CrossEntropy):
             return isinstance(first.op, CrossEntropyGradient) and first.inputs[0] == core.inputs[0]
-        if isinstance(core.op, SelfAttentionGradient):  # Its tiles are heads, and padded ones have no halves.
-            fills = isinstance(first.op, Rope) and first.op.head_dim >= 16 and first.op.head_dim.bit_count() == 1
-            return fills and len(guest.nodes) == 1 and first.inputs[0] in core.outputs
+        if isinstance(core.op, SelfAttentionGradient):  # Its tiles are heads, so they must need no padding.
+            fills = core.op.forward.head_dim >= 16 and core.op.forward.head_dim.bit_count() == 1
+            alone = len(guest.nodes) == 1 and isinstance(first.op, Rope | AddRows) and len(first.inputs) == 2
+            return fills and alone and not set(first.inputs).isdisjoint(host.writes)
         nodes, shapes = guest.nodes + host.nodes, self._shapes(guest) | self._shapes(host)
         if len(shapes) > 1 or first.backward != core.backward or not _can_share_tiles(nodes):
             return 0
         if _products(guest):
             users = [user for name in guest.writes for user in self._readers[name]]
             return bool(_products(host)) and len(users) == 1 and users[0] in host.nodes and users[0].op == ADD
-        if all(isinstance(node.op, AddRows) for node in nodes):  # Sums of one node's outputs share a launch.
-            return len({self._makers.get(node.inputs[-1]) for node in nodes}) == 1
         shared = set(guest.operands) & set(host.operands) - {name for node in _products(host) for name in node.inputs}
         return sum(spec.shape in shapes and len(spec.shape) == 2 for spec in self._graph.specs(shared))

@@ -34,7 +34,7 @@ class Function:
         self._parameters: int = self._addresses.ctypes.data
 
     def prepare(self, settings: Any, programs: int, arguments: list[int | Matrix]) -> int:
-        """Fills in the settings of a launch or a graph's node. Gives the address of its arguments, until the next call."""
+        """Fills in a launch's or a node's settings. Gives the address of its arguments, until the next call."""
         words, layouts = list[int](), iter(self._binary.descriptors)
         for each in arguments:
             if isinstance(each, Matrix):

@@ -100,7 +100,7 @@ class RowProgram:
         """What an `AddRows` adds, with zeros in rows that do not exist."""
         assert isinstance(node.op, AddRows)
         # A bias's gradient is summed before it is rounded, which costs less and is closer.
-        fresh = not node.op.formula.steps and node.inputs[1] in self._makers
+        fresh = not node.op.formula.steps and (node.inputs[1] in self._makers or node.inputs[1] in self._exact)
         operands = (
             [tl.broadcast_to(self._unrounded(node.inputs[1]), self._tile.shape)]
             if fresh

@@ -40,17 +40,28 @@ class ColumnSums:
         row = Rows.one(index)
         self._frame.store(self._partials(node), Tile(row, columns), tl.sum(terms, 0)[None, :])
 
-    def launches(self, partials: int) -> Iterator[Launch]:
+    def clear(self, node: Node, index: Index, columns: Columns) -> None:
+        self.put(node, index, columns, tl.zeros([1, columns.size], tl.float32))
+        tl.debug_barrier()
+
+    def add(self, node: Node, index: Value, columns: Columns, terms: Value) -> None:
+        """For a program with no registers to spare. No other adds to these sums, so their order is fixed."""
+        addresses = self._frame.row(self._partials(node), index) + columns.indices
+        tl.atomic_add(addresses, tl.sum(terms, 0)[None, :], sem="relaxed")
+
+    def launches(self, partials: int | Sequence[int]) -> Iterator[Launch]:
+        """Given how many rows of partial sums each node has, or all have."""
+        counts = (partials,) * len(self.nodes) if isinstance(partials, int) else tuple(partials)
         tasks = tuple(ceil_div(self._frame.forms[node.outputs[0]].width, self._TILE[1]) for node in self.nodes)
-        yield Launch(Code(tuple((self._finish, index) for index in range(len(tasks))), warps=8), tasks, (partials,))
+        yield Launch(Code(tuple((self._finish, index) for index in range(len(tasks))), warps=8), tasks, counts)
 
     def _finish(self, tasks: Tasks, index: int) -> None:
         frame, (height, width), node = self._frame, self._TILE, self.nodes[index]
         for task in tasks():
             columns = Columns.span(task * width, width, frame.forms[node.outputs[0]].width)
             sums = Variable(tl.zeros([height, width], tl.float32))
-            for first in loop(0, number(0), height):
-                sums.value += frame.load(self._partials(node), Tile(Rows.span(first, height, number(0)), columns))
+            for first in loop(0, number(index), height):
+                sums.value += frame.load(self._partials(node), Tile(Rows.span(first, height, number(index)), columns))
             totals = Tile(Rows.one(0), columns)
             frame.store(node.outputs[0], totals, frame.load(node.inputs[0], totals) + tl.sum(sums.value, 0)[None, :])
 

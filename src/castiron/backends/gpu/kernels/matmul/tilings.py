@@ -82,7 +82,9 @@ _SHAPES = (
     _Shape(64, 128, warps=4, stages=6, resident=1, speed=0.55),
     _Shape(64, 64, warps=4, stages=6, resident=2, speed=0.35),
 )
-_LONG = 90 << 20  # Multiplications on one processor, from which resident programs and the copy engine repay their start.
+_LONG = (
+    90 << 20
+)  # Multiplications on one processor, from which resident programs and the copy engine repay their start.
 _WIDE_DEPTH, _WIDE_SPLITS = 64, (2, 3, 4, 6, 8)
 _TILE_OVERHEAD = 256  # Starting and ending a tile takes as long as this much more depth.
 # In multiplications on one processor: a partial sum's trip through memory, and the launch that adds them.
