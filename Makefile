@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test bench
+.PHONY: test bench bench-gpu sanitize
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -19,6 +19,16 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.accuracy
+
+# These need a GPU. The first needs a CUDA build of PyTorch too, and the second the CUDA toolkit.
+bench-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu.speed
+	$(BIN)/python -m benchmarks.gpu.accuracy
+
+sanitize: .venv/installed
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/pytest -q tests/test_gpu_kernels.py -m 'not gpu' || exit; \
+	done
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

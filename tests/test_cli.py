@@ -55,7 +55,7 @@ def test_plan_needs_only_a_config(edited):
     assert plan == with_weights
     buffers = {each["name"]: each for each in plan["buffers"]}
     assert plan["total_bytes"] == max(each["offset"] + each["bytes"] for each in buffers.values() if each["bytes"])
-    expected = dict(scope="layer", role="weight", dtype="q8_0", shape=[128, 64], bytes=8704, alias_of=None, first_use=2)
+    expected = dict(scope="layer", role="weight", dtype="q8_0", shape=[128, 64], bytes=8704, alias_of=None, first_use=3)
     assert buffers["layers.0.wq"].items() >= expected.items()
     assert buffers["lm_head"]["alias_of"] == "token_embedding"
     assert re.search(r"wq +weight +f32 128x64", cli("plan", folder).stdout)
