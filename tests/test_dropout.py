@@ -3,31 +3,26 @@
 import hashlib
 import re
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
+from judges import dropout_mask
 from models import GPT2, judge, judged_loss, random_ids, whole_error
 
 from castiron import Trainer
 from castiron.ir.philox import keep_threshold
 from castiron.primitives import Draw
-from castiron.primitives.dropout import unpack_bits
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "dropout.md").read_text()
-exec(re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1], documented := {})
-dropout_mask = documented["dropout_mask"]
 SEED = 0x1234_5678_9ABC_DEF0
 
 
 def our_mask(rows, columns, rate, step=0, site=0, sample=0):
     key = np.array([SEED % 2**32, SEED >> 32, step], np.uint32)
-    return unpack_bits(
-        Draw(keep_threshold(rate), site).words(np.arange(rows), columns, np.array([sample]), key), columns
-    )
+    draw = Draw(keep_threshold(rate), site)
+    return draw.kept(np.arange(rows), columns, draw.training_key(np.array([sample]), key))
 
 
 @pytest.mark.parametrize("rate", [0, 0.01, 0.1, 0.5, 1])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from test_kernels import check, describe
 from test_passes import RECIPES, random_graph, run_node_by_node, seeded
 
-from castiron.backends.gpu.kernels.attention import samples
+from castiron.backends.gpu.kernels.attention import uncached
 from castiron.backends.gpu.kernels.matmul import tilings
 from castiron.runtime.devices import open_backend
 
@@ -39,8 +39,8 @@ def test_the_copy_engine_fetches_the_same_tiles(case, monkeypatch):
     check(case, open_backend("cuda", None))
 
 
-def test_heads_take_turns_at_a_mask_that_would_be_too_large(monkeypatch):
-    monkeypatch.setattr(samples, "MASK_BYTES", 1)
+def test_a_mask_too_large_to_keep_is_drawn_where_it_is_used(monkeypatch):
+    monkeypatch.setattr(uncached, "MASK_BYTES", 1)
     check((self_attention, "bf16", 4, 2, 16, 0.3, (70, 3)), open_backend("cuda", None))
 
 

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import save_tiny
 
+import castiron
+from castiron.backends.cpu.kernels import chain
 from castiron.backends.reference import ReferenceBackend
 from castiron.ir import functions
 from castiron.ir.buffers import Role
@@ -84,7 +86,17 @@ def test_the_cpu_runs_whatever_fusion_makes(recipe):
         assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want)
 
 
-def test_a_llama_layer_is_five_kernels(llama):
+@pytest.mark.parametrize("weights", ["f32", "bf16", "q8_0"])
+def test_a_narrow_mlp_is_one_kernel_with_the_bits_of_two(tiny, weights, monkeypatch):
+    chained = castiron.load(tiny, weights=weights)
+    monkeypatch.setattr(chain, "wins", lambda first, second: False)
+    apart = castiron.load(tiny, weights=weights)
+    assert chained.plan.layers[0].mlp_act_out.bytes == 0 < apart.plan.layers[0].mlp_act_out.bytes
+    assert np.array_equal(chained.logits(list(range(53))), apart.logits(list(range(53))))
+
+
+def test_a_llama_layer_is_five_kernels(llama, monkeypatch):
+    monkeypatch.setattr(chain, "wins", lambda first, second: False)  # As at any real width.
     plan = plan_of(llama)
     names = ["q_rope", "attn_output", "residual1", "mlp_act_out", "residual2"]
     assert plan.kernels[3:9] == [f"layers.0.{name}" for name in names] + ["layers.1.q_rope"]

@@ -8,13 +8,27 @@ from castiron.generate.completion import Completion
 from castiron.generate.model import Model, load, load_tokenizer
 
 if TYPE_CHECKING:
+    from castiron import ops
+    from castiron.ops import manual_seed
     from castiron.train import Schedule, Trainer
 
-__all__ = ["CastironError", "Completion", "Model", "Schedule", "Trainer", "load", "load_tokenizer"]
+__all__ = [
+    "CastironError",
+    "Completion",
+    "Model",
+    "Schedule",
+    "Trainer",
+    "load",
+    "load_tokenizer",
+    "manual_seed",
+    "ops",
+]
 
 
 def __getattr__(name: str) -> object:
-    """Training is imported on first use, so that generation starts sooner."""
+    """Training and the operations are imported on first use, so that generation starts sooner."""
+    if name == "ops":
+        return importlib.import_module("castiron.ops")
     if name in __all__:
-        return getattr(importlib.import_module("castiron.train"), name)
+        return getattr(importlib.import_module("castiron.ops" if name == "manual_seed" else "castiron.train"), name)
     raise AttributeError(f"module 'castiron' has no attribute {name!r}")

@@ -1,13 +1,17 @@
 """What a back end must provide. `reference` defines the results; the others make them fast."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array, DType
+from castiron.ir.graph import Specs
 from castiron.ir.schedule import Schedule
 
 ROW_MULTIPLE = 256  # No layout's panel straddles such a boundary.
+UNBOUNDED = 2**62  # The bound of a size that the caller's memory alone limits.
+
+Run = Callable[[Sequence[int], int], None]  # Takes the buffers' addresses, and a GPU's stream.
 
 
 class Limits(NamedTuple):
@@ -73,6 +77,8 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
+    def __hash__(self) -> int: ...
+
     @property
     def description(self) -> str:
         """The device, for people."""
@@ -82,6 +88,9 @@ class Backend(Protocol):
 
     def capacity(self) -> Capacity: ...
 
+    def chains(self, first: Specs, second: Specs) -> bool:
+        """Whether two layers with these weights are faster as one kernel."""
+
     def lower(self, schedule: Schedule, bounds: Sizes) -> Schedule:
         """Choose layouts and add scratch buffers. Compiles nothing."""
 
@@ -90,6 +99,9 @@ class Backend(Protocol):
 
     def bind(self, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes) -> Executable:
         """Make a lowered schedule runnable."""
+
+    def load(self, schedule: Schedule, bounds: Sizes, names: Sequence[str]) -> Callable[[Sizes], Run]:
+        """The same with no arena: a run is given the addresses of `names`. No sizes will need more code."""
 
     def measure_limits(self, arena: Arena, weights: range, dtype: DType) -> Limits | None:
         """Time the device at reading these bytes, and at products with weights of this type."""

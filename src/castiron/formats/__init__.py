@@ -32,7 +32,7 @@ def encode(values: Array, dtype: DType) -> Array:
     if dtype in BLOCK_FORMATS:
         return BLOCK_FORMATS[dtype].quantize(values)
     if dtype == BF16:
-        (values,) = trace(round_to_bf16, 1).evaluate(NUMPY, values)
+        (values,) = trace(round_to_bf16, 1).evaluate(NUMPY, values.astype(np.float32, copy=False))
     return values.astype(dtype.item, copy=False)
 
 

@@ -59,6 +59,13 @@ class Panels(NamedTuple):
         return panel + column // self.run * (self.rows * self.run) + row % self.rows * self.run + column % self.run
 
 
+class Borrowed(NamedTuple):
+    """How a buffer lies in the caller's memory. One with no axes is a number, passed in place of its address."""
+
+    strides: Shape  # In values.
+    alignment: int = 1  # What its address is known to be a multiple of, up to 16.
+
+
 class BufferSpec(NamedTuple):
     name: str
     role: Role
@@ -69,6 +76,7 @@ class BufferSpec(NamedTuple):
     alias_of: str | None = None  # Shares that buffer's bytes.
     condition: Condition | None = None  # Exists only where this holds.
     layout: Panels | None = None  # Set by the back end. None is row-major.
+    borrowed: Borrowed | None = None  # Then it has no place in the arena.
 
     @property
     def layer(self) -> int | None:

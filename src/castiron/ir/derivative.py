@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from castiron.ir.formula import Expr, Formula, Term, exp, prune, replay, trace, where
+from castiron.ir.formula import Expr, Formula, Term, cos, exp, prune, replay, sin, trace_anew, where
 
 # From an operation's incoming gradient, its result and its operands, each operand's gradient. Others give none.
 _RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -16,6 +16,9 @@ _RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "neg": lambda g, y, a: (-g,),
     "abs": lambda g, y, a: (where(a < 0.0, -g, where(a > 0.0, g, 0.0)),),
     "exp": lambda g, y, a: (g * y,),
+    "log": lambda g, y, a: (g / a,),
+    "sin": lambda g, y, a: (g * cos(a),),
+    "cos": lambda g, y, a: (-g * sin(a),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * exp(-(a * a)),),
     "sqrt": lambda g, y, a: (0.5 * g / y,),
     "sigmoid": lambda g, y, a: (g * (y * (1.0 - y)),),
@@ -39,7 +42,7 @@ def derivative(formula: Formula, argument: int) -> tuple[Formula, list[int]]:
                 for operand, part in zip(operands, parts, strict=True):
                     if part is not None:
                         gradients[operand] = gradients[operand] + part if operand in gradients else part
-        return gradients.get(argument, 0.0)
+        return gradients.get(argument, inputs[-1] * 0.0)
 
     backward.__name__ = f"{formula.name}_gradient"
-    return prune(trace(backward, formula.arity + 1))
+    return prune(trace_anew(backward, formula.arity + 1))

@@ -91,19 +91,22 @@ def _function(name: str) -> Callable[..., Expr]:
 
 
 exp, erf, sqrt, sigmoid, maximum, where = map(_function, ("exp", "erf", "sqrt", "sigmoid", "maximum", "where"))
+log, sin, cos = map(_function, ("log", "sin", "cos"))
 to_word = _function("to_word")  # Truncates a float to a signed integer.
 to_float = _function("to_float")  # Of a word taken as signed.
 bits_of, from_bits = _function("bits_of"), _function("from_bits")  # A float as a word, and back.
 high_product = _function("high_product")  # The upper half of two words' unsigned product.
 
 
-@functools.cache
-def trace(function: Callable[..., Term | Sequence[Term]], arity: int) -> Formula:
+def trace_anew(function: Callable[..., Term | Sequence[Term]], arity: int) -> Formula:
     tape = _Tape(arity)
     returned = function(*(Expr(tape, index) for index in range(arity)))
     terms = returned if isinstance(returned, Sequence) else [returned]
     results = [each if isinstance(each, Expr) else tape.record("constant", each) for each in terms]
     return Formula(function.__name__, arity, tuple(tape.steps), tuple(each.index for each in results))
+
+
+trace = functools.cache(trace_anew)  # For functions that are pure.
 
 
 def prune(formula: Formula) -> tuple[Formula, list[int]]:
@@ -137,6 +140,9 @@ OPERATORS: Operations = {
 NUMPY: Operations = {
     **OPERATORS,
     "exp": np.exp,
+    "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
     "erf": np.vectorize(math.erf, otypes=[np.float32]),
     "sqrt": np.sqrt,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),

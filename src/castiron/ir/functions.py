@@ -17,6 +17,10 @@ def multiply(a: Expr, b: Expr) -> Expr:
     return a * b
 
 
+def same(x: Expr) -> Expr:
+    return x
+
+
 def zero(x: Expr) -> float:
     return 0.0
 
@@ -31,6 +35,15 @@ def times(factor: float) -> Activation:
 
 def relu(x: Expr) -> Expr:
     return maximum(0.0, x)
+
+
+def tanh(x: Expr) -> Expr:
+    """Near 0 the difference would cancel, and the series takes over."""
+    near = abs(x) < 0.125
+    small = where(near, x, 0.0)
+    square = small * small
+    series = small * (1.0 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return where(near, series, 2.0 * sigmoid(2.0 * x) - 1.0)
 
 
 def silu(x: Expr) -> Expr:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import ClassVar, NamedTuple, Protocol
 
 from castiron.ir.buffers import BufferSpec, Role, Scope
-from castiron.ir.dims import Shape
+from castiron.ir.dims import Shape, Sizes
 from castiron.ir.dtypes import Array, DType
 
 Specs = Sequence[BufferSpec]
@@ -41,6 +41,9 @@ class Backward(Protocol):
 
     def wants(self, buffer: BufferSpec) -> bool:
         """Whether a trained weight lies behind this buffer."""
+
+    def reaching(self, output: BufferSpec) -> BufferSpec | None:
+        """The gradient of an output other than the first, if it has one."""
 
     def apply(self, op: Primitive, *inputs: BufferSpec) -> list[BufferSpec]: ...
 
@@ -75,6 +78,10 @@ class Primitive(ABC):
     def site(self) -> int | None:
         """A constant that differs between layers, and so reaches the kernel at run time."""
         return None
+
+    def at(self, sizes: Sizes) -> Primitive:
+        """Ready to `compute`, if that needs sizes which its inputs do not show."""
+        return self
 
     @abstractmethod
     def infer(self, *inputs: BufferSpec) -> list[Result]:
@@ -117,7 +124,7 @@ class Node(NamedTuple):
 Readers = dict[str, list[Node]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     """Each buffer is written once. An update in place gives it a new name, an alias of the old."""
 

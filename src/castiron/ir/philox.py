@@ -1,6 +1,7 @@
 """Philox4x32-10 (Salmon et al., 2011): random words as a pure function of a counter and a key."""
 
 import functools
+import operator
 from collections.abc import Callable
 
 from castiron.ir.formula import Expr, high_product, to_float
@@ -36,18 +37,23 @@ def keep_scale(threshold: int) -> float:
     return KEEP_ALL / threshold if threshold else 0.0
 
 
+def random_words(word: Expr, row: Expr, *offset_and_seed: Expr) -> list[Expr]:
+    """The sixteen words behind columns 32 `word` and on. Resumed runs depend on this mapping: never change it."""
+    return [each for call in range(4) for each in philox(word * 4 + call, row, *offset_and_seed)]
+
+
+def random_value(bit: Expr, *words: Expr) -> Expr:
+    """Bit j of an element's value is the complement of its bit in word j."""
+    return functools.reduce(operator.or_, ((word >> bit & 1) << j for j, word in enumerate(words))) ^ 0xFFFF
+
+
 @functools.cache
 def keep_bits(threshold: int) -> Callable[..., Expr]:
-    """The dropout mask of columns 32 `word` and on, a bit each. Resumed runs depend on this mapping: never change it.
+    """A word of the dropout mask. Folding the random words from the lowest up compares 32 values at once."""
 
-    Bit j of an element's value is the complement of its bit in random word j. Folding the sixteen words from the
-    lowest up compares 32 values with the threshold at once.
-    """
-
-    def keep(word: Expr, row: Expr, offset_low: Expr, offset_high: Expr, seed_low: Expr, seed_high: Expr) -> Expr:
-        calls = (philox(word * 4 + call, row, offset_low, offset_high, seed_low, seed_high) for call in range(4))
+    def keep(word: Expr, *counter_and_key: Expr) -> Expr:
         below = word & 0
-        for bit, random in enumerate(random for call in calls for random in call):
+        for bit, random in enumerate(random_words(word, *counter_and_key)):
             below = below | random if threshold >> bit & 1 else below & random
         return below | 0xFFFFFFFF if threshold == KEEP_ALL else below
 

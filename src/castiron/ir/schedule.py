@@ -14,6 +14,7 @@ class Kernel(NamedTuple):
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     scratch: tuple[str, ...] = ()  # Added by the back end.
+    chained: int = 0  # If set, the nodes from here on are a second layer, whose products read what the first makes.
 
     @staticmethod
     def of(graph: Graph, readers: Readers, nodes: Sequence[Node]) -> "Kernel":

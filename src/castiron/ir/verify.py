@@ -21,7 +21,7 @@ def verify(graph: Graph) -> None:
             spec = graph.buffers[name]
             given = spec.role in (Role.INPUT, Role.WEIGHT) and spec.alias_of is None
             require(name not in defined and not given, "written twice", spec)
-            rounded = (dtype, spec.role) == (F32, Role.ACTIVATION) and spec.dtype in (BF16, F16)
+            rounded = dtype == F32 and spec.role in (Role.ACTIVATION, Role.OUTPUT) and spec.dtype in (BF16, F16)
             require(
                 spec.shape == shape and (spec.dtype == dtype or rounded),
                 f"{node.op.name} gives {dtype}{list(shape)}",

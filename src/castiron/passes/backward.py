@@ -2,12 +2,12 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from castiron.ir.buffers import BufferSpec, Role
 from castiron.ir.formula import trace
 from castiron.ir.functions import add, zero
-from castiron.ir.graph import Graph, Node, Primitive
+from castiron.ir.graph import Graph, Node, Primitive, Specs
 from castiron.primitives import Map
 
 ZERO = "zero"  # The segment that clears the gradients. Each run of the step's own segment then adds to them.
@@ -26,6 +26,7 @@ def backward(
     is gone before the next one starts.
     """
     walk = _Walk(forward, trained)
+    walk.clear(forward.specs(trained))
     makers = {node.outputs[0]: index for index, node in enumerate(forward.nodes) if walk.wants_name(node.outputs[0])}
     unreversed = Counter(name for index in makers.values() for name in forward.nodes[index].inputs)
     for index, node in enumerate(forward.nodes):
@@ -43,6 +44,17 @@ def backward(
     return walk.graph, {name: walk.gradients[name].name for name in trained}
 
 
+def pull_back(forward: Graph, wanted: Collection[str], incoming: Mapping[str, BufferSpec]) -> tuple[Graph, list[str]]:
+    """Only the nodes from `incoming`, some outputs' gradients, to those of `wanted`, whose names it also gives."""
+    walk = _Walk(forward, wanted)
+    walk.graph.declare(incoming.values())
+    walk.gradients.update(incoming)
+    for node in reversed(forward.nodes):
+        if walk.wants_name(node.outputs[0]) and node.outputs[0] in walk.gradients:
+            walk.reverse(node)
+    return walk.graph, [walk.gradients[name].name for name in wanted]
+
+
 class _Walk:
     """The `Backward` that rules are given. Tied weights sum by themselves, as gradients go by a buffer's owner."""
 
@@ -52,7 +64,9 @@ class _Walk:
         for node in forward.nodes:
             if any(map(self.wants_name, node.inputs)):
                 self._wanted.add(node.outputs[0])
-        for weight in forward.specs(trained):
+
+    def clear(self, weights: Specs) -> None:
+        for weight in weights:
             total = BufferSpec(gradient_name(weight.name), Role.GRAD, weight.shape, scope=weight.scope)
             self.graph.declare([total])
             clear = Map(trace(zero, 1), in_place=True)
@@ -70,6 +84,9 @@ class _Walk:
 
     def wants(self, buffer: BufferSpec) -> bool:
         return self.wants_name(buffer.name)
+
+    def reaching(self, output: BufferSpec) -> BufferSpec | None:
+        return self.gradients.pop(output.name, None)
 
     def apply(self, op: Primitive, *inputs: BufferSpec) -> list[BufferSpec]:
         return self._emit(self._subject, "back", op, *inputs)

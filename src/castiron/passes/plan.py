@@ -89,6 +89,7 @@ def plan(schedule: Schedule, bounds: Sizes, gap: int = 0, layer_names: Collectio
             uses[name] = uses.get(name, (index,))[0], index
     unused = [spec for spec in graph.buffers.values() if spec.name not in uses and spec.alias_of is None]
     owners = [graph.buffers[name] for name in uses] + [spec for spec in unused if not spec.role.transient]
+    owners = [spec for spec in owners if spec.borrowed is None]
     sizes = {spec.name: spec.nbytes(bounds) for spec in owners}
     footprints = {name: round_up(size + gap, ALIGNMENT) for name, size in sizes.items()}
 

@@ -4,7 +4,7 @@ A buffer's type rounds its value even where fusion keeps it out of memory, so no
 """
 
 from castiron.ir.buffers import Role
-from castiron.ir.dtypes import BF16, F16, F32
+from castiron.ir.dtypes import BF16, F16, F32, DType
 from castiron.ir.graph import Graph, Pattern
 from castiron.primitives import CrossEntropy, Map, Matmul, NormalizeGradient
 
@@ -38,6 +38,13 @@ def lower_precision(graph: Graph, saved_too: bool = False, tiled: bool = False) 
         name: spec._replace(dtype=BF16) if graph.owner(name) in chosen else spec for name, spec in graph.buffers.items()
     }
     return Graph(buffers, graph.nodes)
+
+
+def round_factors(graph: Graph, dtype: DType) -> Graph:
+    """Whatever is computed and then multiplied is held in `dtype`."""
+    factors = graph.specs(name for node in graph.nodes if isinstance(node.op, Matmul) for name in node.inputs)
+    rounded = {spec.name: spec._replace(dtype=dtype) for spec in factors if spec.role is Role.ACTIVATION}
+    return Graph(graph.buffers | rounded, graph.nodes)
 
 
 def lower_for_tiles(graph: Graph) -> Graph:

@@ -1,7 +1,7 @@
 """The operations that graphs are made of: one file for each family, with shapes, NumPy meaning and gradient."""
 
 from castiron.primitives.attention import PAGE_TOKENS, Attention, CacheWrite
-from castiron.primitives.dropout import Draw, Dropout, DropoutMask
+from castiron.primitives.dropout import Draw, DropAlone, Dropout, DropoutMask, MaskForm, ShowMask
 from castiron.primitives.elementwise import ADD, SCALAR, AddRows, AddSquares, Map, Rope
 from castiron.primitives.feedback import LAST_DRAWN, Recall, Remember
 from castiron.primitives.gather import AddAt, Gather
@@ -9,11 +9,13 @@ from castiron.primitives.loss import NO_TARGET, CrossEntropy, CrossEntropyGradie
 from castiron.primitives.matmul import Matmul, Pack
 from castiron.primitives.normalize import Normalize, NormalizeGradient
 from castiron.primitives.sample import Sample, Setting
-from castiron.primitives.self_attention import SelfAttention, SelfAttentionGradient
+from castiron.primitives.self_attention import CAUSAL, LOWEST, Band, SelfAttention, SelfAttentionGradient
 
 __all__ = [
     "ADD",
+    "CAUSAL",
     "LAST_DRAWN",
+    "LOWEST",
     "NO_TARGET",
     "PAGE_TOKENS",
     "SCALAR",
@@ -21,14 +23,17 @@ __all__ = [
     "AddRows",
     "AddSquares",
     "Attention",
+    "Band",
     "CacheWrite",
     "CrossEntropy",
     "CrossEntropyGradient",
     "Draw",
+    "DropAlone",
     "Dropout",
     "DropoutMask",
     "Gather",
     "Map",
+    "MaskForm",
     "Matmul",
     "Normalize",
     "NormalizeGradient",
@@ -40,4 +45,5 @@ __all__ = [
     "SelfAttention",
     "SelfAttentionGradient",
     "Setting",
+    "ShowMask",
 ]

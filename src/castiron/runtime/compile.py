@@ -10,12 +10,13 @@ from castiron.ir.graph import Graph
 from castiron.ir.schedule import Schedule
 from castiron.ir.verify import verify
 from castiron.passes.backward import backward
+from castiron.passes.chain import chain
 from castiron.passes.fuse import fuse
 from castiron.passes.narrow import narrow
 from castiron.passes.optimizer import Optimizer, optimize
 from castiron.passes.pack import pack_operands, unpack_operands
 from castiron.passes.plan import ALIGNMENT, Plan, plan
-from castiron.passes.precision import lower_for_tiles, lower_precision
+from castiron.passes.precision import lower_for_tiles, lower_precision, round_factors
 from castiron.passes.recompute import recompute
 from castiron.passes.regroup import regroup
 
@@ -59,8 +60,17 @@ def compile(
     graph = _for_training(graph, training, tiled) if training else lower_precision(narrow(graph), tiled=tiled)
     graph = unpack_operands(graph) if tiled else graph
     verify(graph)
-    schedule = backend.lower(regroup(fuse(graph)) if tiled else fuse(graph), bounds)
+    # On a GPU, a chain would change the bits of a model's products, which backward must be able to repeat.
+    schedule = backend.lower(regroup(fuse(graph)) if tiled else chain(fuse(graph), backend.chains), bounds)
     return Compiled(backend, schedule, plan(schedule, bounds, ALIGNMENT * guard, layer_names), bounds, guard)
+
+
+def compile_function(graph: Graph, backend: Backend, bounds: Sizes, dtype: DType) -> Schedule:
+    """For a graph of borrowed inputs and outputs, whose products are in `dtype`. It is planned once sizes are known."""
+    graph = round_factors(graph, dtype)
+    verify(graph)
+    schedule = regroup(fuse(graph)) if backend.traits.tiled else fuse(pack_operands(graph, (), dtype))
+    return backend.lower(chain(schedule, backend.chains), bounds)
 
 
 def _for_training(forward: Graph, training: Training, tiled: bool) -> Graph:

@@ -1,16 +1,17 @@
 """Lowers a schedule to native routines, and runs them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from castiron import formats
-from castiron.backends import Arena, Limits
+from castiron.backends import Arena, Limits, Run
 from castiron.backends.cpu import jit, limits
 from castiron.backends.cpu.frame import Routine
 from castiron.backends.cpu.isa import Target
-from castiron.backends.cpu.kernels import skeleton_for
+from castiron.backends.cpu.kernels import chain, skeleton_for
 from castiron.backends.cpu.kernels.pack import loading_routine
 from castiron.backends.cpu.team import Job, Team
 from castiron.backends.host import HostBackend, HostExecutable
@@ -18,7 +19,7 @@ from castiron.backends.signature import Signature
 from castiron.ir.buffers import BufferSpec, Role
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array, DType
-from castiron.ir.graph import Graph
+from castiron.ir.graph import Graph, Specs
 from castiron.ir.schedule import Schedule
 
 
@@ -30,6 +31,9 @@ class CpuBackend(HostBackend):
     @property
     def description(self) -> str:
         return f"CPU ({self.target.isa.name}, {self.threads} thread{'s' * (self.threads > 1)})"
+
+    def chains(self, first: Specs, second: Specs) -> bool:
+        return chain.wins(first, second)
 
     def lower(self, schedule: Schedule, bounds: Sizes) -> Schedule:
         graph = Graph(dict(schedule.graph.buffers), schedule.graph.nodes)
@@ -56,6 +60,41 @@ class CpuBackend(HostBackend):
     def bind(self, schedule: Schedule, arena: Arena, offsets: Mapping[str, int], bounds: Sizes) -> "NativeProgram":
         return NativeProgram(self, schedule, arena, offsets, bounds)
 
+    @cached_property
+    def _shared_team(self) -> Team:
+        return Team(jit.library(self.target), self.threads)
+
+    def load(self, schedule: Schedule, bounds: Sizes, names: Sequence[str]) -> Callable[[Sizes], Run]:
+        team, keys = self._shared_team, [*names, *bounds]
+        job, firsts = _job(jit.library(self.target), schedule, dict.fromkeys(keys, 0), self.threads)
+
+        def at(sizes: Sizes) -> Run:
+            numbers = [sizes[dim] for dim in bounds]
+
+            def run(addresses: Sequence[int], stream: int) -> None:
+                with team.turn:
+                    job.values[: len(keys)] = [*addresses, *numbers]
+                    team.run(job, 0, firsts[-1])
+
+            return run
+
+        return at
+
+
+def _job(library: jit.Library, schedule: Schedule, values: Mapping[object, int], threads: int) -> tuple[Job, list[int]]:
+    """`values` has the buffers' and the sizes', which keep their order. Also gives each kernel's first launch."""
+    values = {**values, **{node.op.site: node.op.site for node in schedule.graph.nodes if node.op.site is not None}}
+    slots, routines = {key: slot for slot, key in enumerate(values)}, dict[Signature, list[int]]()
+    launches, firsts = list[tuple[int, list[int]]](), [0]
+    for kernel in schedule.kernels:
+        signature, arguments = Signature.of(kernel, schedule.graph.buffers)
+        if not (found := routines.get(signature)):
+            phases = (Routine(each, signature) for each in skeleton_for(kernel).phases)
+            found = routines[signature] = [library.address(each.identity, each.trace) for each in phases]
+        launches += [(routine, [slots[each] for each in arguments]) for routine in found]
+        firsts.append(len(launches))
+    return Job(launches, np.array(list(values.values()), np.int64), threads), firsts
+
 
 class NativeProgram(HostExecutable):
     def __init__(
@@ -65,26 +104,10 @@ class NativeProgram(HostExecutable):
         self._library = jit.library(backend.target)
         self._team = Team(self._library, backend.threads)
         self._packers: dict[Routine, Job] = {}
-
         values: dict[object, int] = {name: arena.address + offset for name, offset in offsets.items()}
         values.update(bounds.items())
-        values.update((node.op.site, node.op.site) for node in schedule.graph.nodes if node.op.site is not None)
         self._slots = {key: slot for slot, key in enumerate(values)}
-        routines: dict[Signature, list[int]] = {}
-        launches: list[tuple[int, list[int]]] = []
-        self._first_launch = [0]  # Of each kernel.
-        for kernel in schedule.kernels:
-            signature, arguments = Signature.of(kernel, self._specs)
-            if not (found := routines.get(signature)):
-                found = routines[signature] = [
-                    self._load(Routine(each, signature)) for each in skeleton_for(kernel).phases
-                ]
-            launches += [(routine, [self._slots[each] for each in arguments]) for routine in found]
-            self._first_launch.append(len(launches))
-        self._job = Job(launches, np.array(list(values.values()), np.int64), backend.threads)
-
-    def _load(self, routine: Routine) -> int:
-        return self._library.address(routine.identity, routine.trace)
+        self._job, self._first_launch = _job(self._library, schedule, values, backend.threads)
 
     def store(self, name: str, values: Array, first_row: int) -> None:
         spec = self._specs[name]
@@ -95,7 +118,8 @@ class NativeProgram(HostExecutable):
         transposed = values.strides[1] != values.itemsize
         routine = loading_routine(formats.dtype_of(values), transposed, spec)
         if routine not in self._packers:
-            self._packers[routine] = Job([(self._load(routine), range(5))], np.zeros(5, np.int64), self._team.threads)
+            address = self._library.address(routine.identity, routine.trace)
+            self._packers[routine] = Job([(address, range(5))], np.zeros(5, np.int64), self._team.threads)
         job, (rows, columns) = self._packers[routine], values.shape
         target = self._arena.address + offset
         job.values[:] = values.ctypes.data, target, rows, columns, values.strides[transposed] // values.itemsize

@@ -10,6 +10,8 @@ from castiron.backends.cpu.vector_math import element_type, narrow, widen
 from castiron.backends.signature import Signature, dims_of
 from castiron.ir.dims import Extent, substitute
 
+Row = Index | tuple[Index, ...]  # A borrowed buffer can have several axes before its last.
+
 
 class Frame:
     """A routine's arguments while it is traced.
@@ -21,12 +23,17 @@ class Frame:
     def __init__(self, isa: Isa, signature: Signature, values: Pointer, slots: Pointer, task: Pointer) -> None:
         self.isa, self.kernel, self.forms, self._task = isa, signature.kernel, dict(signature.forms), task.cast(I64)
         arguments = (values.cast(I64) + slots.cast(I64)[index] for index in itertools.count())
-        self._addresses = {name: next(arguments).cast(ADDRESS).load() for name in self.kernel.operands}
+        self._operands = {name: next(arguments) for name in self.kernel.operands}
+        self._addresses = {name: each.cast(ADDRESS).load() for name, each in self._operands.items()}
         self._sizes = {dim: next(arguments).load() for dim in dims_of(self.forms.values())}
         self.site = next(arguments).load() if any(node.op.site is not None for node in self.kernel.nodes) else I64(0)
 
     def __getitem__(self, name: str) -> Pointer:
         return Pointer(self._addresses[name], element_type(self.forms[name].dtype))
+
+    def number(self, name: str) -> Value:
+        """A buffer of one i64, which may have been passed in place of its address."""
+        return (self[name] if self.forms[name].shape else self._operands[name]).load()
 
     def size(self, extent: Extent) -> Index:
         size: Index = substitute(extent, self._sizes)
@@ -39,16 +46,27 @@ class Frame:
         """A vector is one row."""
         return self.length(name) if len(self.forms[name].shape) > 1 else I64(1)
 
-    def row(self, name: str, index: Index) -> Pointer:
-        """The start of a row of a row-major matrix. A vector is every row."""
-        return self[name] + self.length(name, -1) * index if len(self.forms[name].shape) > 1 else self[name]
+    def row(self, name: str, index: Row) -> Pointer:
+        """Where a row starts. A vector is every row."""
+        form, start, indices = self.forms[name], self[name], index if isinstance(index, tuple) else (index,)
+        for stride, each in zip((form.strides[:-1] or form.shape[1:][-1:]), indices, strict=False):
+            start += I64(self.size(stride)) * each
+        return start
 
-    def load(self, name: str, row: Index, column: Index, mask: Value | None = None) -> Value:
-        """A vector of floats, as f32."""
-        return widen(self.isa, (self.row(name, row) + column).load(self.isa.lanes, mask), self.forms[name].dtype)
+    def step(self, name: str) -> Index:
+        """From one column to the next."""
+        return self.size(self.forms[name].strides[-1]) if self.forms[name].borrowed else 1
 
-    def store(self, name: str, row: Index, column: Index, floats: Value, mask: Value | None = None) -> None:
-        (self.row(name, row) + column).store(narrow(self.isa, floats, self.forms[name].dtype), mask)
+    def element(self, name: str, row: Row, column: Index) -> Pointer:
+        return self.row(name, row) + column * self.step(name)
+
+    def load(self, name: str, row: Row, column: Index, mask: Value | None = None) -> Value:
+        """A vector of floats as f32, or of integers."""
+        stored = self.element(name, row, column).gather(self.step(name), self.isa.lanes, mask)
+        return widen(self.isa, stored, self.forms[name].dtype)
+
+    def store(self, name: str, row: Row, column: Index, floats: Value, mask: Value | None = None) -> None:
+        self.element(name, row, column).scatter(self.step(name), narrow(self.isa, floats, self.forms[name].dtype), mask)
 
     def tasks(self, count: Index) -> Iterator[Value]:
         """The routine's parallel loop. No result may depend on which thread takes which task."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -50,6 +51,7 @@ class Team:
 
     def _hire(self) -> None:
         self._process = os.getpid()
+        self._turn = threading.Lock()
         self._words = words = (ctypes.c_int64 * TeamWord.END)()
         words[TeamWord.THREADS] = self.threads
         _libc.pthread_mutex_init(ctypes.byref(words, 8 * TeamWord.MUTEX), None)
@@ -65,9 +67,18 @@ class Team:
                 raise CastironError(f"Cannot start {self.threads} threads ({os.strerror(error)}). Ask for fewer.")
             workers.append(handle)
 
-    def run(self, job: Job, first: int, stop: int) -> None:
-        if self._process != os.getpid():  # Threads do not survive a fork.
+    def _outlive_fork(self) -> None:
+        if self._process != os.getpid():  # Its threads are gone, with any that had the turn.
             self._hire()
+
+    @property
+    def turn(self) -> threading.Lock:
+        """For callers that share the team."""
+        self._outlive_fork()
+        return self._turn
+
+    def run(self, job: Job, first: int, stop: int) -> None:
+        self._outlive_fork()
         job.words[JobWord.FIRST], job.words[JobWord.STOP] = first, stop
         self._run(self._words, job.words)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from castiron.backends.cpu import llvm
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.llvm import F32, I8, I16, I32, I64, Operand, Type, Value, fma, maximum, minimum, select
+from castiron.backends.cpu.llvm import F32, F64, I8, I16, I32, I64, Operand, Type, Value, fma, maximum, minimum, select
 from castiron.formats.bf16 import round_to_bf16
 from castiron.ir import dtypes
 from castiron.ir.dtypes import DType
@@ -19,6 +19,7 @@ _EXP2_FINE = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.0013
 _EXP2_COARSE = (1.0, 0.693282928, 0.242210969, 0.0550089309)
 # Abramowitz and Stegun 7.1.26, with an absolute error of 1.5e-7.
 _ERF_SLOPE, _ERF = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_ROOT_HALF_BITS = 0x3F3504F3
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -46,6 +47,27 @@ def _erf(x: Value) -> Value:
     return llvm.intrinsic("copysign", magnitude, x)
 
 
+def _log(x: Value) -> Value:
+    """Of 2^e m with m near 1: e log(2) + 2 atanh((m - 1) / (m + 1))."""
+    tiny = x < 2.0**-126
+    bits = select(tiny, x * 2.0**24, x).view(I32)
+    exponent = (bits - _ROOT_HALF_BITS).shift_signed(23)
+    mantissa = (bits - (exponent << 23)).view(F32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = ratio * _polynomial(ratio * ratio, [2 / power for power in range(1, 11, 2)])
+    result = fma(exponent.to(F32) - select(tiny, 24.0, 0.0), math.log(2), series)
+    return select((x > 0.0) & (x < math.inf), result, select(x.eq(0.0), -math.inf, select(x < 0.0, math.nan, x)))
+
+
+def _sine(x: Value, phase: float) -> Value:
+    """sin(x + phase pi). Whole half-turns come off in f64, which keeps what is left exact up to 2^29 or so."""
+    turns = x.to(F64) / math.pi + phase
+    whole = llvm.intrinsic("rint", turns)
+    angle = ((turns - whole) * math.pi).to(F32)
+    sine = angle * _polynomial(angle * angle, [(-1) ** term / math.factorial(2 * term + 1) for term in range(7)])
+    return select(llvm.intrinsic("rint", whole * 0.5).eq(whole * 0.5), sine, -sine)
+
+
 def _high_product(a: Value, b: Operand) -> Value:
     return (a.to(I64, signed=False) * a.type(b).to(I64, signed=False) >> 32).to(I32)
 
@@ -53,6 +75,9 @@ def _high_product(a: Value, b: Operand) -> Value:
 _OPERATIONS: Operations = {
     **OPERATORS,
     "exp": exp,
+    "log": _log,
+    "sin": lambda x: _sine(x, 0.0),
+    "cos": lambda x: _sine(x, 0.5),
     "erf": _erf,
     "sqrt": lambda x: llvm.intrinsic("sqrt", x),
     "sigmoid": lambda x: 1.0 / (1.0 + exp(-x)),
@@ -73,7 +98,7 @@ def evaluate(formula: Formula, *arguments: Value) -> list[Value]:
 
 def element_type(dtype: DType) -> Type:
     """What a pointer into such a buffer counts in: bytes, for a block format."""
-    return {dtypes.F32: F32, dtypes.I32: I32, dtypes.BF16: I16, dtypes.F16: I16}.get(dtype, I8)
+    return F32 if dtype == dtypes.F32 else I8 if dtype.block > 1 else {1: I8, 2: I16, 4: I32, 8: I64}[dtype.nbytes(1)]
 
 
 def widen(isa: Isa, stored: Value, dtype: DType) -> Value:

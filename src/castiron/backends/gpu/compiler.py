@@ -85,8 +85,9 @@ def compile_routine(target: Target, routine: Routine) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    signature = {f"a{index}": kind for index, kind in enumerate(routine.types)}
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(routine.types) if kind[0] == "*"}
+    kinds = [(index, *kind.partition(":")[::2]) for index, kind in enumerate(routine.types)]
+    signature = {f"a{index}": kind for index, kind, _ in kinds}
+    aligned = {(index,): [["tt.divisibility", int(size or 16)]] for index, kind, size in kinds if kind[0] == "*"}
     gpu = GPUTarget("cuda", target.architecture, 32) if target.is_nvidia else GPUTarget("hip", target.architecture, 64)
     options = {"num_warps": routine.warps, "num_stages": routine.stages, "enable_fp_fusion": routine.contracts}
     if target.is_nvidia and (registers := _REGISTERS // (32 * routine.warps * routine.crowd) // 8 * 8) < 256:
@@ -102,4 +103,4 @@ def _compile(target: Target, routine: Routine) -> Binary:
             return Binary(
                 compiled.metadata.shared, getattr(compiled.metadata, "tensordesc_meta", None) or [], compiled.kernel
             )
-    raise CastironError("This model's heads are too large for this GPU's shared memory. Try bf16, or the device cpu.")
+    raise CastironError("Attention's heads are too large for this GPU's shared memory. Try bf16, or the device cpu.")

@@ -35,7 +35,8 @@ class Device(Protocol):
 
     def load(self, routines: Sequence[Routine]) -> list[Any]: ...
 
-    def launch(self, calls: Iterable[Call]) -> None: ...
+    def launch(self, calls: Iterable[Call], stream: int | None = None) -> None:
+        """In its own queue, or in a caller's stream."""
 
     def record(self, calls: Iterable[Call]) -> Callable[[], None]:
         """Launches nothing. Each call of the result launches them all at once."""

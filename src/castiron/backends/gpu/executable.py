@@ -1,17 +1,17 @@
 """A schedule's kernels, tied to an arena on a GPU."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain
 
 import numpy as np
 
 from castiron import formats
 from castiron.backends import Arena
-from castiron.backends.gpu.compiler import Routine
-from castiron.backends.gpu.device import Call, Device, Matrix
-from castiron.backends.gpu.frame import SITE, TABLE, Code, Described, Launch, pitch
+from castiron.backends.gpu.device import Call, Device
+from castiron.backends.gpu.frame import SITE, TABLE, Code, Launch, pitch
 from castiron.backends.gpu.instructions import HASTY
 from castiron.backends.gpu.kernels.convert import SOURCE, WEIGHT, conversion
+from castiron.backends.gpu.launcher import Launcher, Values
 from castiron.backends.gpu.lowering import lower_kernels
 from castiron.backends.signature import Form
 from castiron.ir.dims import Dim, Sizes
@@ -19,34 +19,6 @@ from castiron.ir.dtypes import Array
 from castiron.ir.schedule import Schedule
 
 _MOST_GRAPHS = 256
-
-Values = Mapping[Hashable, int]  # What a routine's arguments stand for.
-
-
-class Launcher:
-    """Traces and loads each distinct piece of code once."""
-
-    def __init__(self, device: Device) -> None:
-        self._device, self._loaded = device, dict[Code, tuple[object, list[Hashable]]]()
-
-    def load(self, launches: Iterable[Launch]) -> None:
-        """All at once, so that they compile side by side."""
-        new = dict.fromkeys(each.code for each in launches if each.code not in self._loaded)
-        traced = [Routine.of(code, self._device.target) for code in new]
-        functions = self._device.load([routine for routine, _ in traced]) if traced else []
-        self._loaded.update(zip(new, zip(functions, (keys for _, keys in traced), strict=True), strict=True))
-
-    def call(self, launch: Launch, values: Values) -> Call:
-        function, keys = self._loaded[launch.code]
-        own = {"tasks": launch.tasks, "number": launch.numbers}
-
-        def argument(key: Hashable) -> int | Matrix:
-            if isinstance(key, Described):
-                rows = values[key.rows] if isinstance(key.rows, Dim) else key.rows
-                return Matrix(values[key.name], max(rows, 1), key.columns, key.pitch)
-            return own[key[0]][key[1]] if isinstance(key, tuple) else values[key]
-
-        return Call(function, launch.programs(self._device.target), list(map(argument, keys)))
 
 
 class GpuProgram:

@@ -1,6 +1,6 @@
 """A kernel's buffers while its code is traced, and the launches that it is made of."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from castiron.backends.gpu.instructions import await_earlier, let_next_start, scaled_bytes
@@ -53,8 +53,8 @@ class Described(NamedTuple):
 
     name: str
     rows: Extent
-    columns: int
-    pitch: int
+    columns: Extent
+    pitch: Extent
     block: tuple[int, int]
 
 
@@ -94,6 +94,11 @@ def pitch(form: Form) -> int:
     return round_up(form.width, form.layout.run) if form.layout else form.width
 
 
+def regular_lines(form: Form) -> bool:
+    """Whether the axis along which a matrix is contiguous has a fixed length. Only then is its alignment known."""
+    return isinstance(form.shape[0 if form.column_major else -1], int)
+
+
 def field_address(start: Value, field: Field, blocks: Index, block: Value) -> Value:
     """In a row of `blocks` blocks that starts at the byte `start`."""
     element = tl.float16 if field.is_half else tl.uint32
@@ -107,6 +112,7 @@ class Frame:
         self.target, self.kernel, self.forms = target, signature.kernel, dict(signature.forms)
         self.bounds, self.steady, self.scratch = bounds, steady, dict[str, Role]()
         self.companions: dict[str, str] = {}  # Scratch that lives on with an operand, for the kernels that read that.
+        self._strides = {dim for form in self.forms.values() for each in form.strides for dim in symbols(each)}
 
     def reserve(self, name: str, shape: Shape, dtype: DType = F32, role: Role = Role.SCRATCH) -> str:
         self.forms[name], self.scratch[name] = Form(shape, dtype, None), role
@@ -115,21 +121,54 @@ class Frame:
     def bound(self, extent: Extent) -> int:
         return fixed(substitute(extent, self.bounds))
 
-    def size(self, extent: Extent) -> Index:
-        size: Index = substitute(extent, {dim: argument(dim) for dim in symbols(extent)})
+    def size(self, extent: Extent, wide: bool = False) -> Index:
+        """Strides have 64 bits, and other sizes 32 unless they are `wide`."""
+        kinds = {dim: "i64" if wide or dim in self._strides else "i32" for dim in symbols(extent)}
+        size: Index = substitute(extent, {dim: argument(dim, kind) for dim, kind in kinds.items()})
         return size
 
     def length(self, name: str, axis: int = 0) -> Index:
         return self.size(self.forms[name].shape[axis])
 
     def __getitem__(self, name: str) -> Value:
-        return argument(name, pointer_to(self.forms[name].dtype))
+        _, dtype, _, borrowed = self.forms[name]
+        return argument(name, pointer_to(dtype) + (f":{borrowed.alignment}" if borrowed else ""))
 
-    def descriptor(self, name: str, block: tuple[int, int]) -> Value:
-        """Its `load` has the copy engine fetch a block of the matrix, with zeros beyond its edges."""
+    def number(self, name: str) -> Value:
+        """A buffer of one i64, which may have been passed in place of its address."""
+        return tl.load(self[name]) if self.forms[name].shape else argument(name, "i64")
+
+    def can_describe(self, name: str) -> bool:
         form = self.forms[name]
-        key = Described(name, form.shape[0], form.width, pitch(form), block)
-        return argument(key, f"tensordesc<{pointer_to(form.dtype)[1:]}{list(block)}>")
+        return form.borrowed.alignment == 16 and regular_lines(form) if form.borrowed else pitch(form) % 8 == 0
+
+    def descriptor(self, name: str, block: tuple[int, int]) -> Callable[[Index, Index], Value]:
+        """The copy engine fetches a block from a row and a column on, with zeros beyond the matrix's edges."""
+        form, order = self.forms[name], -1 if self.forms[name].column_major else 1
+        rows, columns = form.shape[::order]
+        key = Described(
+            name,
+            rows,
+            columns,
+            form.strides[::order][0] if form.borrowed else pitch(form),
+            (block[::order][0], block[::order][1]),
+        )
+        described = argument(key, f"tensordesc<{pointer_to(form.dtype)[1:]}{list(key.block)}>")
+        if form.column_major:
+            return lambda row, column: tl.trans(described.load([column, row]))
+        return lambda row, column: described.load([row, column])
+
+    def element(self, name: str, indices: Sequence[Index], unit: int = 1) -> Value:
+        """In a borrowed buffer. Strides other than 1 are promised to be multiples of `unit`."""
+        address, strides = self[name], self.forms[name].strides
+        for index, stride in zip(indices[-len(strides) :], map(self.size, strides), strict=True):
+            address += index * (stride if unit == 1 or isinstance(stride, int) else stride // unit * unit)
+        return address
+
+    def addresses(self, name: str, tile: Tile) -> Value:
+        if self.forms[name].borrowed:
+            return self.element(name, (*tile.outer, tile.rows.indices, tile.columns.indices))
+        return self.row(name, tile.rows.indices) + tile.columns.indices
 
     def row(self, name: str, index: Value) -> Value:
         """The start of a row of a matrix. A vector is every row."""
@@ -146,7 +185,7 @@ class Frame:
         if form.dtype in BLOCK_FORMATS:
             return self._fetch_blocks(name, tile, dtype)
         inside = tile.inside(pitch(form)) if len(form.shape) > 1 else tile.columns.inside(form.width)
-        stored = masked_load(self.row(name, tile.rows.indices) + tile.columns.indices, inside, **hints)
+        stored = masked_load(self.addresses(name, tile), inside, **hints)
         return lambda: convert(self.target, stored, form.dtype, dtype)
 
     def _fetch_blocks(self, name: str, tile: Tile, dtype: DType) -> Callable[[], Value]:
@@ -161,7 +200,7 @@ class Frame:
 
     def field_addresses(self, name: str, tile: Tile) -> tuple[list[Value], Value | None]:
         """For each field of a block format, [rows, blocks]; and their mask."""
-        form, (rows, columns), size = self.forms[name], tile, self.forms[name].dtype.block
+        form, (rows, columns), size = self.forms[name], tile[:2], self.forms[name].dtype.block
         assert columns.first is not None
         start, blocks = (
             self.row(name, rows.indices),
@@ -184,7 +223,7 @@ class Frame:
         form = self.forms[name]
         if pitch(form) > form.width and tile.columns.reach > form.width:
             floats = tl.where(tile.columns.indices < form.width, floats, 0.0)
-        addresses = tl.broadcast_to(self.row(name, tile.rows.indices) + tile.columns.indices, tile.shape)
+        addresses = tl.broadcast_to(self.addresses(name, tile), tile.shape)
         tl.store(addresses, narrow(self.target, floats, form.dtype), mask=tile.inside(pitch(form)))
 
 

@@ -21,11 +21,13 @@ def _taking_integers(routine: Routine) -> Routine:
     header, body = routine.source.split("\n", 1)
     lines = [header]
     for index, kind in enumerate(routine.types):
-        if found := re.fullmatch(r"(?:\*|tensordesc<)(\w+)(\[.*\])?>?", kind):
+        if found := re.fullmatch(r"(?:\*|tensordesc<)(\w+)(\[.*\])?>?(?::\d+)?", kind):
             name, element = f"a{index}", found[1].replace("i", "int").replace("fp", "float").replace("bf", "bfloat")
             address = f"{name}{'[0]' if found[2] else ''}.to(tl.int64).to(tl.pointer_type(tl.{element}))"
             described = f"tl.make_tensor_descriptor({address}, [{name}[1], {name}[2]], [{name}[3], 1], {found[2]})"
             lines.append(f"    {name} = {described if found[2] else address}")
+        elif kind == "i64":
+            lines.append(f"    a{index} = tl.cast(a{index}, tl.int64)")
     return routine._replace(source="\n".join([*lines, body]))
 
 
@@ -48,7 +50,7 @@ class Interpreter:
     def load(self, routines: Sequence[Routine]) -> list[Any]:
         return [_taking_integers(each).function() for each in routines]
 
-    def launch(self, calls: Iterable[Call]) -> None:
+    def launch(self, calls: Iterable[Call], stream: int | None = None) -> None:
         with np.errstate(all="ignore"):
             for function, programs, arguments in calls:
                 function[(programs,)](*arguments)

@@ -2,9 +2,9 @@
 
 from castiron.backends import Arena, Limits
 from castiron.backends.gpu.device import Device
-from castiron.backends.gpu.executable import Launcher, Values
 from castiron.backends.gpu.frame import Launch, Tasks, masked_load, number
 from castiron.backends.gpu.instructions import HASTY
+from castiron.backends.gpu.launcher import Launcher, Values
 from castiron.backends.gpu.maths import dot, narrow
 from castiron.backends.gpu.source import Variable, argument, loop, tl
 from castiron.backends.gpu.target import Target

@@ -7,18 +7,21 @@ from castiron.backends.gpu.instructions import rough_sigmoid, sigmoid
 from castiron.backends.gpu.source import Term, Value, split, tl
 from castiron.backends.gpu.target import Target
 from castiron.formats.bf16 import round_to_bf16
-from castiron.ir.dtypes import BF16, F16, F32, I32, DType
+from castiron.ir.dtypes import BF16, F16, F32, I32, I64, U8, U16, DType
 from castiron.ir.formula import OPERATORS, Formula, Operations, trace
 
 NEVER = -1e30  # A score that loses to every other. Unlike minus infinity, it gives no NaN.
 
 ELEMENTS = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16, I32: tl.int32}
-_SPELLINGS = {F32: "fp32", F16: "fp16", BF16: "bf16", I32: "i32"}
+_SPELLINGS = {F32: "fp32", F16: "fp16", BF16: "bf16", I32: "i32", I64: "i64", U8: "i8", U16: "i16"}
 
 _TRITON: Operations = {
     **OPERATORS,
     "truediv": tl.div_rn,  # The operator is approximate, which would change a block format's codes.
     "exp": tl.exp,
+    "log": tl.log,
+    "sin": tl.sin,
+    "cos": tl.cos,
     "erf": tl.erf,
     "sqrt": tl.sqrt_rn,
     "sigmoid": sigmoid,

@@ -133,7 +133,10 @@ class Variable:
 
 
 def argument(key: Hashable, kind: str = "i32") -> Value:
-    """What the launch will supply for `key`. `kind` is as a signature spells it. Addresses are aligned to 16 bytes."""
+    """What the launch will supply for `key`. `kind` is as a signature spells it.
+
+    An address is aligned to 16 bytes, unless its kind ends in a colon and another number.
+    """
     arguments = _BODY.get().arguments
     return arguments.setdefault(key, (Value(f"a{len(arguments)}"), kind))[0]
 

@@ -10,6 +10,7 @@ class Rows(NamedTuple):
     indices: Value  # [count, 1]
     size: int
     live: Value | None = None  # Those that exist, if some may not.
+    batch: Value | None = None  # In a buffer of [batch, heads, rows, columns].
 
     @staticmethod
     def span(first: Index, count: int, limit: Index) -> "Rows":
@@ -60,6 +61,7 @@ def holds_heads(columns: int, head_dim: int) -> bool:
 class Tile(NamedTuple):
     rows: Rows
     columns: Columns
+    outer: tuple[Index, ...] = ()  # Along any axes before these two.
 
     @property
     def shape(self) -> list[int]:

@@ -18,7 +18,7 @@ _STRIP = 64  # Columns that one task adds to. As it takes all rows in order, rep
 def gather(frame: Frame) -> None:
     (node,) = frame.kernel.nodes
     (table, indices), (output,) = node.inputs, node.outputs
-    isa, (_, dtype, layout), width = frame.isa, frame.forms[table], frame.forms[table].width
+    isa, (_, dtype, layout, _), width = frame.isa, frame.forms[table], frame.forms[table].width
     for row in row_tasks(frame, frame.length(output), width):
         index = frame[indices][row].to(I64)
         if layout is None:

@@ -8,7 +8,7 @@ from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.pack import lines_of
 from castiron.backends.cpu.kernels.panels import Packer
-from castiron.backends.cpu.kernels.row_program import Piece, RowProgram
+from castiron.backends.cpu.kernels.row_program import Known, Piece, RowProgram
 from castiron.backends.cpu.kernels.rows import row_tasks
 from castiron.backends.cpu.kernels.skeleton import Specs
 from castiron.backends.cpu.llvm import CACHE_LINE, I8, Pointer, Value, ceil_div, first_lanes, loop, minimum, select
@@ -85,7 +85,9 @@ class PreparedLeft(Left):
             chunk = []
             for column in (first + offset for offset in range(0, CHUNK, lanes)):
                 mask = first_lanes(depth - column, lanes) if depth % CHUNK else None
-                values = program.value(self.name, Piece(column, 0, lanes, mask), {})
+                piece, known = Piece(column, 0, lanes, mask), Known()
+                values = program.value(self.name, piece, known)
+                program.store_piece(piece, known)
                 chunk.append(values if mask is None else select(mask, values, 0.0))
             self.dot.prepare(chunk, target + self.dot.left_size(first))
 
@@ -108,7 +110,8 @@ class TransposedLeft(Left):
     def prepare(self, frame: Frame) -> None:
         assert self.dot.left_dtype
         target, layout = frame[frame.kernel.scratch[0]], Panels(self.tile_rows, self.dot.run)
-        packer = Packer(frame.isa, lines_of(frame, self.name), True, target, self.dot.left_dtype, layout)
+        lines, are_columns = lines_of(frame, self.name)
+        packer = Packer(frame.isa, lines, not are_columns, target, self.dot.left_dtype, layout)
         for band in frame.tasks(packer.bands()):
             packer.pack_band(band)
 
@@ -126,4 +129,5 @@ def left_operand(isa: Isa, kernel: Kernel, buffers: Specs | Mapping[str, Form]) 
         return TransposedLeft(name, dot, depth, rows)
     left = Left(name, dot, rows, depth)
     ready = name in kernel.reads and buffers[name].dtype == dot.left_dtype and fixed(depth) % dot.run == 0
-    return left if ready and left.row_bytes % _CROWDED else PreparedLeft(name, dot, rows, depth)
+    in_place = ready and not buffers[name].borrowed and left.row_bytes % _CROWDED
+    return left if in_place else PreparedLeft(name, dot, rows, depth)

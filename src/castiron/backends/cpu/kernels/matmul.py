@@ -6,35 +6,30 @@ through the weights, so one row streams them linearly.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from castiron.backends.cpu.dots import add_to_tile, dot_for, load_tile, store_tile, zero_tile
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.kernels.left import Left, PreparedLeft, left_operand, products
+from castiron.backends.cpu.kernels.left import left_operand, products
 from castiron.backends.cpu.kernels.pack import right_layout
 from castiron.backends.cpu.kernels.row_program import RowProgram, head_sizes
 from castiron.backends.cpu.kernels.skeleton import Skeleton, Specs
+from castiron.backends.cpu.kernels.tile_product import HeldTile, is_deep, tile_product
 from castiron.backends.cpu.llvm import (
-    BOOL,
     CACHE_LINE,
     F32,
     I8,
-    Pointer,
     Value,
     ceil_div,
     loop,
     maximum,
     minimum,
     select,
-    specialize,
     stack,
-    subroutine,
     when,
 )
 from castiron.ir.buffers import Panels
-from castiron.ir.dims import Extent, fixed, round_up
+from castiron.ir.dims import Extent, round_up
 from castiron.ir.graph import Node, Result
 from castiron.ir.schedule import Kernel
 from castiron.primitives import Matmul
@@ -42,7 +37,7 @@ from castiron.primitives import Matmul
 # A block of rows and a slice of a strip's depth, with the next slice arriving, share the second-level cache.
 _BLOCK_BYTES, _SLICE_BYTES = 384 << 10, 128 << 10
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 96, 264
-_SHALLOW, _DEEP, _MOST_PANELS = 256, 16384, 8
+_SHALLOW, _MOST_PANELS = 256, 8
 _SUMS_BYTES = 192 << 10  # Of stack.
 
 
@@ -82,72 +77,10 @@ def _prefetch_epilogue(frame: Frame, section: _Section, row: Value, start: Value
     touched = {name for node in section.epilogue for name in node.inputs}
     touched.update(name for node in section.products + section.epilogue if not node.op.updates for name in node.outputs)
     for name in frame.kernel.operands:
-        shape, dtype, _ = frame.forms[name]
+        shape, dtype, *_ = frame.forms[name]
         if name in touched and shape == frame.forms[section.products[0].outputs[0]].shape:
             for column in range(0, section.strip, CACHE_LINE // dtype.nbytes(1)):
-                (frame.row(name, row) + start + column).prefetch()
-
-
-def _is_deep(left: Left) -> bool:
-    """Over a vocabulary, one running sum would swamp the many small terms. Each slice then has a sum of its own."""
-    return isinstance(left.depth, int) and left.depth > _DEEP
-
-
-def _tile_product(left: Left, sums_pitch: int, columns: int) -> Callable[..., None]:
-    """For outputs of up to `columns`, which may leave some of a panel's vectors empty."""
-    dot, vectors = left.dot, min(left.dot.isa.panel_vectors, -(-columns // left.dot.isa.lanes))
-    step_bytes = dot.right_bytes * dot.isa.panel_rows
-
-    def multiply_tile(
-        rows: Pointer,
-        count: Value,
-        panel: Pointer,
-        steps: Value,
-        sums: Pointer,
-        resume: Value,
-        ahead: Pointer,
-        pace: Value,
-    ) -> None:
-        """sums = rows @ panel, or += if `resume`. Each step also prefetches `pace` more bytes from `ahead` on."""
-        # The usual tile, whole and with one line to fetch a step, has a loop of its own with no branch in it.
-        is_usual = count.eq(left.tile_rows) & (pace <= CACHE_LINE) & (step_bytes > 2 * CACHE_LINE)
-        for case in specialize(select(is_usual, 0, count), range(left.tile_rows + 1)):
-            height, one_line = case or left.tile_rows, case == 0 or step_bytes <= 2 * CACHE_LINE
-            tile = zero_tile(dot.isa, height, vectors)
-            with when(resume & (not _is_deep(left))):
-                load_tile(tile, sums, sums_pitch)
-            for step in loop(steps):
-                for offset in [0] if one_line else loop(0, pace, CACHE_LINE):
-                    (ahead + step * pace + offset).prefetch()
-                lefts = [rows + step * left.step_bytes + row * left.row_bytes for row in range(height)]
-                dot.step(tile, lefts, panel + step * step_bytes, [None] * vectors)
-            with when(resume & _is_deep(left)):
-                add_to_tile(tile, sums, sums_pitch)
-            store_tile(tile, sums, sums_pitch)
-
-    return subroutine(multiply_tile)
-
-
-class _Rider:
-    """A shallow product of another left operand, small enough to be prepared anew for each tile."""
-
-    def __init__(self, frame: Frame, node: Node, sums_pitch: int) -> None:
-        name, self._right = node.inputs
-        self._frame, self._left = (
-            frame,
-            PreparedLeft(name, dot_for(frame.isa, frame.forms[self._right].dtype), *frame.forms[name].shape),
-        )
-        self._rows = stack(I8, self._left.tile_rows * self._left.row_bytes)
-        self._multiply_tile = _tile_product(self._left, sums_pitch, frame.forms[node.outputs[0]].width)
-
-    def run(self, top: Value, height: Value, start: Value, stop: Value, sums: Pointer) -> None:
-        frame, left = self._frame, self._left
-        for row in loop(height):
-            left.prepare_row(RowProgram(frame, [], top + row), self._rows + row * left.row_bytes)
-        steps = ceil_div(fixed(left.depth), left.dot.run)
-        for column in loop(start, stop, frame.isa.panel_rows):
-            panel = frame[self._right].cast(I8) + column * steps * left.dot.right_bytes
-            self._multiply_tile(self._rows, height, panel, steps, sums + column, BOOL(False), panel, 0)
+                frame.element(name, row, start + column).prefetch()
 
 
 class _Product:
@@ -156,17 +89,18 @@ class _Product:
         self.sections = sections = _sections(frame, self.left.depth)
         dot, tile_rows = self.left.dot, self.left.tile_rows
         self.pitch = max(section.strip * len(section.products) for section in sections)  # Of the sums.
-        self.multiply_tile = _tile_product(self.left, self.pitch, max(each.columns for each in sections))
+        self.multiply_tile = tile_product(self.left, self.pitch, max(each.columns for each in sections))
         first = products(frame.kernel)[0]
         others = [node for node in products(frame.kernel) if (node.op, node.inputs[0]) != (first.op, first.inputs[0])]
-        self.riders = {node: _Rider(frame, node, self.pitch) for node in others}
+        # Shallow products of other left operands, which are prepared anew for each tile.
+        self.riders = {node: HeldTile(frame, node, self.pitch) for node in others}
 
         self.steps = ceil_div(frame.size(self.left.depth), dot.run)
         columns = max(each.strip * len(set(each.products) - self.riders.keys()) for each in sections)
         self.tiles = ceil_div(frame.size(self.left.rows), tile_rows)
         # A lone tile has nothing to reuse, so it takes slices only where they decide the rounding.
         slices = ceil_div(self.steps * dot.right_bytes * columns, _SLICE_BYTES)
-        self.slices = maximum(select((self.tiles > 1) | _is_deep(self.left), slices, 1), 1)
+        self.slices = maximum(select((self.tiles > 1) | is_deep(self.left), slices, 1), 1)
         most_tiles = max(min(_MOST_BLOCK_ROWS, _SUMS_BYTES // (4 * self.pitch)) // tile_rows, 1)
         cached_rows = maximum(_BLOCK_BYTES // maximum(self.steps * dot.left_bytes, 1), _FEWEST_BLOCK_ROWS)
         self.blocks = ceil_div(self.tiles, minimum(cached_rows // tile_rows, most_tiles))
@@ -195,7 +129,9 @@ class _Product:
                     _prefetch_epilogue(frame, section, row, start)
                 for node in (each for each in section.products if each in self.riders):
                     with when(finishing):
-                        self.riders[node].run(top, height, start, stop, results[node.outputs[0]])
+                        for row in loop(height):
+                            self.riders[node].fill(row, RowProgram(frame, [], top + row))
+                        self.riders[node].multiply(height, node.inputs[1], start, stop, results[node.outputs[0]])
                 for node in (each for each in section.products if each not in self.riders):
                     for column in loop(start, stop, panel_rows):
                         panel = frame[node.inputs[1]].cast(I8) + column * column_bytes
@@ -226,8 +162,8 @@ def _scratch(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Result]:
     return left_operand(isa, kernel, specs).scratch()
 
 
-def _layouts(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Panels]:
+def layouts(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Panels]:
     return {node.inputs[1]: right_layout(isa, specs[node.inputs[1]].dtype) for node in products(kernel)}
 
 
-SKELETON = Skeleton((prepare, multiply), _scratch, _layouts)
+SKELETON = Skeleton((prepare, multiply), _scratch, layouts)

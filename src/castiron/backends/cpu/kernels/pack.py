@@ -19,15 +19,19 @@ def right_layout(isa: Isa, dtype: DType) -> Panels:
     return Panels(isa.panel_rows, dot_for(isa, dtype).run)
 
 
-def lines_of(frame: Frame, name: str) -> Lines:
-    (_, dtype, layout), rows, columns = frame.forms[name], frame.length(name), frame.length(name, 1)
-    if layout:
-        return column_lines(frame.isa, frame[name], dtype, layout, rows, columns)
-    return row_lines(frame.isa, frame[name], dtype, columns, rows, columns)
+def lines_of(frame: Frame, name: str) -> tuple[Lines, bool]:
+    """Also says whether they are its columns."""
+    form, rows, columns = frame.forms[name], frame.length(name), frame.length(name, 1)
+    if form.layout:
+        return column_lines(frame.isa, frame[name], form.dtype, form.layout, rows, columns), True
+    if form.column_major:
+        return row_lines(frame.isa, frame[name], form.dtype, frame.step(name), columns, rows), True
+    pitch = frame.size(form.strides[0]) if form.borrowed else columns
+    return row_lines(frame.isa, frame[name], form.dtype, pitch, rows, columns), False
 
 
 def _pack_into(frame: Frame, target: str, source: Lines, across: bool) -> None:
-    _, dtype, layout = frame.forms[target]
+    _, dtype, layout, _ = frame.forms[target]
     assert layout
     packer = Packer(frame.isa, source, across, frame[target], dtype, layout)
     for band in frame.tasks(packer.bands()):
@@ -37,12 +41,12 @@ def _pack_into(frame: Frame, target: str, source: Lines, across: bool) -> None:
 def pack(frame: Frame) -> None:
     (node,) = frame.kernel.nodes
     assert isinstance(node.op, Pack)
-    in_panels = frame.forms[node.inputs[0]].layout is not None
-    _pack_into(frame, node.outputs[0], lines_of(frame, node.inputs[0]), across=node.op.transposed != in_panels)
+    lines, are_columns = lines_of(frame, node.inputs[0])
+    _pack_into(frame, node.outputs[0], lines, across=node.op.transposed != are_columns)
 
 
 def load(frame: Frame) -> None:
-    (lines, _), dtype, _ = frame.forms["source"]
+    (lines, _), dtype, *_ = frame.forms["source"]
     across = lines == _COLUMNS
     sizes = (frame.size(each) for each in (_PITCH, lines, _ROWS if across else _COLUMNS))
     _pack_into(frame, "target", row_lines(frame.isa, frame["source"], dtype, *sizes), across)

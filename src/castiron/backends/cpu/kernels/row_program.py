@@ -23,6 +23,8 @@ from castiron.ir.buffers import Panels
 from castiron.ir.graph import Node
 from castiron.primitives import PAGE_TOKENS, SCALAR, CacheWrite, Dropout, Map, Normalize, NormalizeGradient, Rope
 
+Known = dict[tuple[str, int], Value]  # By a buffer's name and a piece's offset.
+
 
 class Piece(NamedTuple):
     """Up to a vector of columns, from `base + offset` on.
@@ -75,7 +77,7 @@ class RowProgram:
                     count = min(lanes, first + unbroken - offset)
                     yield Piece(base, offset, count, first_lanes(count, lanes) if count < lanes else None)
 
-    def value(self, name: str, piece: Piece, known: dict[tuple[str, int], Value]) -> Value:
+    def value(self, name: str, piece: Piece, known: Known) -> Value:
         """`known` remembers the values at this piece's base, so that shared nodes are traced once."""
         if (name, piece.offset) not in known:
             isa, dtype = self._frame.isa, self._frame.forms[name].dtype
@@ -86,17 +88,24 @@ class RowProgram:
 
     def store(self, start: Index, stop: Index, width: int) -> None:
         """Write these columns of everything that the kernel must leave in memory."""
-        written = [name for name in self._frame.kernel.writes if name in self._makers or name in self._given]
         for piece in self.pieces(start, stop, width):
-            known: dict[tuple[str, int], Value] = {}
-            for name in written:
-                node = self._makers.get(name)
-                if node in self._slots:
-                    self._write_cache(name, self._slots[node], piece, self.value(node.inputs[0], piece, known))
-                else:
-                    self._frame.store(name, self._row, piece.column, self._compute(name, piece, known), piece.mask)
+            self.store_piece(piece, {})
 
-    def _compute(self, name: str, piece: Piece, known: dict[tuple[str, int], Value]) -> Value:
+    def store_piece(self, piece: Piece, known: Known) -> None:
+        """All is computed before anything is stored, so that LLVM finds what the values have in common."""
+        makers = {name: self._makers.get(name) for name in self._frame.kernel.writes}
+        values = {
+            name: self.value(node.inputs[0], piece, known) if node in self._slots else self._compute(name, piece, known)
+            for name, node in makers.items()
+            if node or name in self._given
+        }
+        for name, each in values.items():
+            if (node := makers[name]) in self._slots:
+                self._write_cache(name, self._slots[node], piece, each)
+            else:
+                self._frame.store(name, self._row, piece.column, each, piece.mask)
+
+    def _compute(self, name: str, piece: Piece, known: Known) -> Value:
         """Before it is rounded to its buffer's type."""
         frame, node = self._frame, self._makers.get(name)
         if name in self._given:

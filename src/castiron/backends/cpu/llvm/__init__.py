@@ -21,6 +21,7 @@ from castiron.backends.cpu.llvm.values import (
     Value,
     call,
     ceil_div,
+    clamp,
     constants,
     first_lanes,
     fma,
@@ -35,7 +36,7 @@ from castiron.backends.cpu.llvm.values import (
 __all__ = [
     "ADDRESS", "BF16", "BOOL", "CACHE_LINE", "F16", "F32", "F64",
     "I8", "I16", "I32", "I64", "VOID", "Index", "Module",
-    "Operand", "Pointer", "Type", "Value", "Variable", "call", "ceil_div", "constants", "entry_point", "first_lanes",
-    "fma", "intrinsic", "invoke", "join", "loop", "maximum", "minimum", "repeat_while", "select", "specialize", "stack",
-    "subroutine", "vectors", "when",
+    "Operand", "Pointer", "Type", "Value", "Variable", "call", "ceil_div", "clamp", "constants", "entry_point",
+    "first_lanes", "fma", "intrinsic", "invoke", "join", "loop", "maximum", "minimum", "repeat_while", "select",
+    "specialize", "stack", "subroutine", "vectors", "when",
 ]  # fmt: skip

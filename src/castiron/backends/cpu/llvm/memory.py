@@ -5,7 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from castiron.backends.cpu.llvm.module import body
-from castiron.backends.cpu.llvm.values import ADDRESS, BOOL, I32, I64, VOID, Index, Operand, Type, Value, call, emit
+from castiron.backends.cpu.llvm.values import (
+    ADDRESS,
+    BOOL,
+    I32,
+    I64,
+    VOID,
+    Index,
+    Operand,
+    Type,
+    Value,
+    call,
+    constants,
+    emit,
+)
 
 CACHE_LINE = 64
 
@@ -43,6 +56,25 @@ class Pointer:
         else:
             mask = _opaque(mask) if value.type.bits < 32 else mask
             call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self.address, mask)
+
+    def _spread(self, stride: Index, lanes: int) -> Value:
+        offsets = constants(I64, range(lanes)) * stride
+        return emit(ADDRESS * lanes, f"getelementptr {self.element}, {self.address}, {offsets}")
+
+    def gather(self, stride: Index, lanes: int, mask: Value | None = None) -> Value:
+        """`load`, of elements that lie `stride` apart."""
+        if stride == 1:
+            return self.load(lanes, mask)
+        kind, live = self.element * lanes, (BOOL * lanes)(1) if mask is None else mask
+        return call(f"llvm.masked.gather.{kind.suffix}.v{lanes}p0", kind, self._spread(stride, lanes), live, kind(0))
+
+    def scatter(self, stride: Index, value: Value, mask: Value | None = None) -> None:
+        lanes = value.type.lanes
+        if stride == 1:
+            self.store(value, mask)
+        else:
+            live = (BOOL * lanes)(1) if mask is None else mask
+            call(f"llvm.masked.scatter.{value.type.suffix}.v{lanes}p0", VOID, value, self._spread(stride, lanes), live)
 
     def prefetch(self) -> None:
         """Start fetching this line. Any address is safe."""

@@ -33,8 +33,8 @@ class Type:
                 raise TypeError(f"expected {self}, got {number.type}")
             return number.splat(self.lanes)
         if self.is_float:
-            (single,) = struct.unpack("f", struct.pack("f", number))
-            literal = "0x" + struct.pack(">d", single).hex()
+            (rounded,) = struct.unpack("f", struct.pack("f", number)) if self.bits < 64 else (number,)
+            literal = "0x" + struct.pack(">d", rounded).hex()
         else:
             literal = str(int(number))
         return Value(self, literal if self.lanes == 1 else f"splat ({self.element} {literal})")
@@ -229,6 +229,10 @@ def minimum(a: Operand, b: Operand) -> Value:
     """The smaller operand, or `b` if either is NaN."""
     a, b = unify(a, b)
     return select(a < b, a, b)
+
+
+def clamp(value: Index, low: Index, high: Index) -> Value:
+    return minimum(maximum(I64(value), low), high)
 
 
 def ceil_div(count: Index, size: Index) -> Value:

@@ -20,6 +20,13 @@ _OLDEST = 80  # The first with bf16 products.
 _RESERVE = 256 << 20  # For code, graphs, and a slice of a weight on its way in.
 
 
+def _plain_config(stream: int) -> Any:
+    """Each kernel waits for the whole of the one before it, which may be anyone's."""
+    config = cu.CUlaunchConfig()
+    config.hStream = cu.CUstream(stream)
+    return config
+
+
 class CudaDevice:
     def __init__(self, index: int) -> None:
         try:
@@ -54,8 +61,7 @@ class CudaDevice:
 
     @cached_property
     def _config(self) -> Any:
-        config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
-        config.hStream = self._stream.handle
+        config, overlap = _plain_config(int(self._stream.handle)), cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         if self.target.overlaps_launches:
@@ -79,11 +85,11 @@ class CudaDevice:
         }
         return [self._functions[each] for each in routines]
 
-    def launch(self, calls: Iterable[Call]) -> None:
+    def launch(self, calls: Iterable[Call], stream: int | None = None) -> None:
         self._stream.enter()
+        config = self._config if stream is None else _plain_config(stream)
         for function, programs, arguments in calls:
-            parameters = function.prepare(self._config, programs, arguments)
-            check(cu.cuLaunchKernelEx(self._config, function.handle, parameters, 0))
+            check(cu.cuLaunchKernelEx(config, function.handle, function.prepare(config, programs, arguments), 0))
 
     def _add(self, graph: Graph, calls: Iterable[Call]) -> None:
         for function, programs, arguments in calls:

@@ -5,6 +5,7 @@ from castiron.backends.gpu.frame import Frame
 from castiron.backends.gpu.kernels import dropout, feedback, gather, loss, rows, sample, weights
 from castiron.backends.gpu.kernels.attention import backward, packed, paged
 from castiron.backends.gpu.kernels.matmul import kernel as matmul
+from castiron.backends.gpu.kernels.matmul.chain import ChainKernel
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.ir.graph import Primitive
 
@@ -14,7 +15,9 @@ _BY_CORE: dict[type[Primitive], type[Skeleton]] = {
     primitives.Attention: paged.PagedKernel,
     primitives.CrossEntropy: loss.LossKernel,
     primitives.CrossEntropyGradient: loss.LossKernel,
+    primitives.DropAlone: dropout.AloneKernel,
     primitives.DropoutMask: dropout.MaskKernel,
+    primitives.ShowMask: dropout.ShowKernel,
     primitives.Gather: gather.GatherKernel,
     primitives.Matmul: matmul.MatmulKernel,
     primitives.Recall: feedback.RecallKernel,
@@ -27,6 +30,8 @@ _BY_CORE: dict[type[Primitive], type[Skeleton]] = {
 
 def skeleton_for(frame: Frame) -> Skeleton:
     kernel = frame.kernel
+    if kernel.chained:
+        return ChainKernel(frame)
     for node in kernel.nodes:
         if type(node.op) in _BY_CORE:
             return _BY_CORE[type(node.op)](frame)

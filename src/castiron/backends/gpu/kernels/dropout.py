@@ -1,24 +1,38 @@
 """Dropout masks. Each thread draws a whole word, so one pass of Philox serves 32 values."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 
-from castiron.backends.gpu.frame import SITE, Frame, Launch, Tasks, masked_load
-from castiron.backends.gpu.kernels.skeleton import Skeleton
-from castiron.backends.gpu.maths import as_word, evaluate
-from castiron.backends.gpu.source import Value, argument, both, ceil_div, tl
+from castiron.backends.gpu.frame import SITE, Frame, Launch, Tasks, masked_load, number
+from castiron.backends.gpu.instructions import settle
+from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
+from castiron.backends.gpu.maths import as_word, evaluate, narrow, widen
+from castiron.backends.gpu.source import Index, Value, argument, both, ceil_div, tl
 from castiron.backends.gpu.tile import Tile
-from castiron.ir.dims import Sizes, fixed
-from castiron.primitives import Draw, DropoutMask
+from castiron.ir.dims import Sizes, fixed, round_up
+from castiron.ir.formula import Formula, trace
+from castiron.ir.philox import random_value
+from castiron.primitives import DropAlone, DropoutMask, MaskForm, ShowMask
 from castiron.primitives.dropout import SAMPLE_BITS
 
 _TOKENS = 128
 
+Key = list[Value]  # The offset's low and high words, then the seed's.
 
-def draw_words(frame: Frame, draw: Draw, word: Value, rows: Value, samples: Value, key: str) -> Value:
-    """The keep bits of one word of each row."""
-    seed_low, seed_high, step = (tl.load(frame[key] + index) for index in range(3))
-    counter_and_key = word + 0 * rows, rows, samples | argument(SITE) << SAMPLE_BITS, step, seed_low, seed_high
-    return evaluate(draw.formula, *map(as_word, counter_and_key))[0].to(tl.int32, bitcast=True)
+
+def training_key(frame: Frame, samples: Value, key: str) -> Key:
+    return [samples | argument(SITE) << SAMPLE_BITS, *(tl.load(frame[key] + index) for index in (2, 0, 1))]
+
+
+def callers_key(frame: Frame, seed: str, offset: str, *, later: Index = 0) -> Key:
+    numbers = frame.number(offset) + argument(SITE) + later, frame.number(seed)
+    return [(each >> shift).to(tl.int32) for each in numbers for shift in (0, 32)]
+
+
+def draw_words(formula: Formula, word: Value, rows: Value, key: Key) -> list[Value]:
+    """For a word of each row."""
+    counter_and_key = map(as_word, (word + 0 * rows, rows + 0 * word, *key))
+    return [each.to(tl.int32, bitcast=True) for each in evaluate(formula, *counter_and_key)]
 
 
 def unpack(words: Value, axis: int, shape: list[int]) -> Value:
@@ -29,7 +43,7 @@ def unpack(words: Value, axis: int, shape: list[int]) -> Value:
 
 
 def kept_in_tile(frame: Frame, mask: str, tile: Tile) -> Value:
-    (rows, columns), count = tile, fixed(frame.forms[mask].shape[0])
+    (rows, columns), count = tile[:2], fixed(frame.forms[mask].shape[0])
     whole_words = columns.first is not None and columns.size >= 32
     if columns.first is not None and whole_words:
         words = (columns.first // 32 + tl.arange(0, columns.size // 32))[None, :]
@@ -41,17 +55,105 @@ def kept_in_tile(frame: Frame, mask: str, tile: Tile) -> Value:
 
 class MaskKernel(Skeleton):
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
-        blocks = ceil_div(self.rows(self.node.inputs[0], sizes), _TOKENS)
-        yield Launch.of(self._draw, tasks=blocks * self.rows(self.node.outputs[0], sizes))
+        words, rows = (size_of(each, sizes) for each in self.frame.forms[self.node.outputs[0]].shape)
+        yield Launch.of(self._draw, tasks=ceil_div(rows, _TOKENS) * words)
 
     def _draw(self, tasks: Tasks) -> None:
-        frame, (positions, samples, key), (mask,) = self.frame, self.node.inputs, self.node.outputs
-        assert isinstance(self.node.op, DropoutMask)
+        frame, op, inputs, (mask,) = self.frame, self.node.op, self.node.inputs, self.node.outputs
+        assert isinstance(op, DropoutMask)
         for task in tasks():
             word, tokens = task % frame.length(mask), task // frame.length(mask) * _TOKENS
             tokens += tl.arange(0, _TOKENS)
-            live = tokens < frame.length(positions)
-            rows, indices = (masked_load(frame[name] + tokens, live) for name in (positions, samples))
-            tl.store(
-                frame.row(mask, word) + tokens, draw_words(frame, self.node.op.draw, word, rows, indices, key), live
-            )
+            live = tokens < frame.length(mask, 1)
+            if op.rows is None:
+                rows, samples = (masked_load(frame[name] + tokens, live) for name in inputs[:2])
+                key = training_key(frame, samples, inputs[2])
+            else:
+                rows, key = tokens, callers_key(frame, *inputs)
+            tl.store(frame.row(mask, word) + tokens, *draw_words(op.draw.formula, word, rows, key), live)
+
+
+class _Streaming(Skeleton):
+    """For any sizes. A program takes 2^`number(0)` words from each of as many rows as make `_words`."""
+
+    _words, _columns_in_item = 256, 1
+
+    @property
+    @abstractmethod
+    def _unit(self) -> int:
+        """The items that a thread moves at once, where they are aligned."""
+
+    def launches(self, sizes: Sizes) -> Iterator[Launch]:
+        rows, items = (size_of(each, sizes) for each in self.frame.forms[self.node.outputs[0]].shape)
+        words = ceil_div(items * self._columns_in_item, 32)
+        shift = max(each for each in range(self._words.bit_length()) if round_up(words, 1 << each) * 16 <= words * 17)
+        across = ceil_div(words, 1 << shift)
+        matrices = [name for name in self.frame.kernel.operands if len(self.frame.forms[name].shape) == 2]
+        unit = self._unit if all(self.is_aligned(name, sizes, self._unit) for name in matrices) else 1
+        tasks = across * ceil_div(rows, self._words >> shift)
+        yield Launch.of(self._trace, unit, tasks=tasks, numbers=(shift, across))
+
+    def _trace(self, tasks: Tasks, unit: int) -> None:
+        frame, op, shift, across = self.frame, self.node.op, number(0), number(1)
+        assert isinstance(op, DropAlone | ShowMask)
+        count, items = (frame.size(each, wide=True) for each in frame.forms[self.node.outputs[0]].shape)
+        for task in tasks():
+            lanes = tl.arange(0, self._words)
+            words = (task % across << shift) + (lanes & (1 << shift) - 1)
+            rows = (task // across).to(tl.int64) * (self._words >> shift) + (lanes >> shift)
+            drawn = draw_words(op.formula, words, rows.to(tl.int32), callers_key(frame, *self.node.inputs[1:]))
+            ends = tl.where(rows < count, items // unit * unit, 0)
+            self._use(rows, words.to(tl.int64), ends, [settle(frame.target, each) for each in drawn], unit)
+
+    @abstractmethod
+    def _use(self, rows: Value, words: Value, ends: Value, drawn: list[Value], unit: int) -> None:
+        """`ends` has each row's count of items, or 0."""
+
+
+class AloneKernel(_Streaming):
+    _words = 128
+
+    @property
+    def _unit(self) -> int:
+        return 16 // self.frame.forms[self.node.inputs[0]].dtype.nbytes(1)
+
+    def _use(self, rows: Value, words: Value, ends: Value, drawn: list[Value], unit: int) -> None:
+        frame, op, x, bits = self.frame, self.node.op, self.node.inputs[0], tl.arange(0, 32)[None, :]
+        assert isinstance(op, DropAlone)
+        columns, dtype = words[:, None] * 32 + bits, frame.forms[x].dtype
+        source, target = (frame.element(name, (rows[:, None], columns), unit) for name in (x, *self.node.outputs))
+        scaled = widen(frame.target, masked_load(source, live := columns < ends[:, None]), dtype) * op.draw.scale
+        tl.store(
+            target, narrow(frame.target, tl.where((drawn[0][:, None] >> bits & 1).ne(0), scaled, 0.0), dtype), live
+        )
+
+
+class ShowKernel(_Streaming):
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        assert isinstance(self.node.op, ShowMask)
+        self._form = self.node.op.form
+        self._columns_in_item = 8 if self._form is MaskForm.BITS else 1
+
+    @property
+    def _unit(self) -> int:
+        return {MaskForm.BITS: 4, MaskForm.BYTES: 16, MaskForm.VALUES: 1}[self._form]
+
+    def _use(self, rows: Value, words: Value, ends: Value, drawn: list[Value], unit: int) -> None:
+        """Aligned bytes go out four at a time."""
+        frame, (mask,), bits, items = self.frame, self.node.outputs, drawn[0], 32 // self._columns_in_item
+        if self._form is MaskForm.BITS:
+            existing = tl.minimum(frame.number(self.node.inputs[0]) - words * 32, 32)
+            bits &= ((1 << tl.maximum(existing, 0)) - 1).to(tl.int32)
+        group = min(unit, 4)
+        lanes, first = tl.arange(0, items // group)[None, :], words * items
+        if self._form is MaskForm.VALUES:
+            (stored,) = evaluate(trace(random_value, 17), lanes, *(each[:, None] for each in drawn))
+        elif self._form is MaskForm.BITS:
+            stored = bits[:, None] >> lanes * 8
+        else:  # The product spreads four bits over four bytes.
+            stored = (bits[:, None] >> lanes * group & 2**group - 1) * 0x00204081 & 0x01010101
+        start = frame.element(mask, (rows, first), unit)[:, None]
+        start = start.to(tl.pointer_type(tl.int32)) if group > 1 else start
+        left = tl.minimum(ends - first, items).to(tl.int32)[:, None]
+        tl.store(start + lanes, stored, lanes < left // unit * (unit // group))

@@ -65,7 +65,7 @@ class RowProgram:
     def _fetch(self, name: str) -> Callable[[], Value]:
         if name not in self._fetched:
             if self._frame.forms[name].shape == SCALAR:
-                scalar = tl.load(self._frame[name])
+                scalar = tl.load(self._frame[name]).to(tl.float32)
                 self._fetched[name] = lambda: scalar
             else:
                 self._fetched[name] = self._frame.fetch(name, self._tile)
@@ -86,6 +86,9 @@ class RowProgram:
     def whole(self, name: str) -> Value:
         return tl.broadcast_to(self.value(name), self._tile.shape)
 
+    def unrounded(self, name: str) -> Value:
+        return tl.broadcast_to(self._unrounded(name), self._tile.shape)
+
     def store(self) -> None:
         """Write this tile of everything that must be left in memory, except sums down the columns."""
         frame = self._frame
@@ -94,18 +97,14 @@ class RowProgram:
             if node and isinstance(node.op, CacheWrite):
                 self._write_cache(node)
             elif (name in frame.kernel.writes or name in frame.scratch) and not (node and isinstance(node.op, AddRows)):
-                frame.store(name, self._tile, tl.broadcast_to(self._unrounded(name), self._tile.shape))
+                frame.store(name, self._tile, self.unrounded(name))
 
     def terms(self, node: Node) -> Value:
         """What an `AddRows` adds, with zeros in rows that do not exist."""
         assert isinstance(node.op, AddRows)
         # A bias's gradient is summed before it is rounded, which costs less and is closer.
         fresh = not node.op.formula.steps and (node.inputs[1] in self._makers or node.inputs[1] in self._exact)
-        operands = (
-            [tl.broadcast_to(self._unrounded(node.inputs[1]), self._tile.shape)]
-            if fresh
-            else map(self.whole, node.inputs[1:])
-        )
+        operands = [self.unrounded(node.inputs[1])] if fresh else map(self.whole, node.inputs[1:])
         (terms,) = evaluate(node.op.formula, *operands)
         return terms if self._tile.rows.live is None else tl.where(self._tile.rows.live, terms, 0.0)
 
@@ -157,7 +156,7 @@ class RowProgram:
     def _cos_and_sin(self, node: Node) -> list[Value]:
         """Each is [rows, 1, run of pairs]."""
         assert isinstance(node.op, Rope)
-        (rows, columns), turns, half = self._tile, node.inputs[1], node.op.head_dim // 2
+        (rows, columns), turns, half = self._tile[:2], node.inputs[1], node.op.head_dim // 2
         if turns not in self._turns:
             pairs = tl.arange(0, self._run_of_pairs(node.op))[None, :]
             if columns.first is None:

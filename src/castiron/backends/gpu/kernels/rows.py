@@ -8,7 +8,7 @@ from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
 from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
 from castiron.backends.gpu.source import Index, Term, Value, Variable, ceil_div, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
-from castiron.ir.dims import Shape, Sizes, fixed
+from castiron.ir.dims import Extent, Shape, Sizes, fixed
 from castiron.ir.graph import Node, Pattern
 from castiron.primitives import AddRows, CacheWrite
 
@@ -25,12 +25,12 @@ class ColumnSums:
 
     _TILE = 256, 16
 
-    def __init__(self, frame: Frame, nodes: Sequence[Node], most: int) -> None:
+    def __init__(self, frame: Frame, nodes: Sequence[Node], most: Extent) -> None:
         self._frame = frame
         self.nodes = [node for node in nodes if isinstance(node.op, AddRows)]
         for node in self.nodes:
             reserved = frame.forms.get(self._partials(node))
-            rows = max(most, fixed(reserved.shape[0]) if reserved else 0)
+            rows = most + (reserved.shape[0] if reserved else 0)  # Either of two ways to launch may use them.
             frame.reserve(self._partials(node), (rows, frame.forms[node.outputs[0]].width))
 
     def _partials(self, node: Node) -> str:
@@ -87,7 +87,7 @@ class RowPass:
         self._height, self._strips = max(values // self._columns, 1), -(-self._width // self._columns)
         self.warps = min(max(self._height * self._columns // (32 * each), 4), 16)
         self._summers = ceil_div(_SUMMERS * frame.target.processors, self._strips) if summing else 0
-        self.sums = ColumnSums(frame, nodes, self.bands(frame.bounds))
+        self.sums = ColumnSums(frame, nodes, min(self.bands(frame.bounds), self._summers))
 
     def bands(self, sizes: Sizes) -> int:
         """How many programs share the rows of a strip."""

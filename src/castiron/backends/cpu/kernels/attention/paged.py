@@ -9,7 +9,7 @@ from functools import partial
 from castiron.backends.cpu.dots import Dot, WideningDot, dot_for
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.kernels.attention.heads import SPAN, Heads, tile_vectors
+from castiron.backends.cpu.kernels.attention.heads import SPAN, Heads, Sight, tile_vectors
 from castiron.backends.cpu.kernels.attention.spans import Block, Operands, Partials, partial_size
 from castiron.backends.cpu.kernels.skeleton import Skeleton, Specs
 from castiron.backends.cpu.llvm import (
@@ -27,16 +27,18 @@ from castiron.backends.cpu.llvm import (
     select,
     when,
 )
+from castiron.backends.cpu.vector_math import LOG2_E
 from castiron.ir import dtypes
 from castiron.ir.buffers import Panels
 from castiron.ir.dims import fixed
 from castiron.ir.dtypes import DType
 from castiron.ir.graph import Result
 from castiron.ir.schedule import Kernel
-from castiron.primitives import PAGE_TOKENS, Attention
+from castiron.primitives import CAUSAL, PAGE_TOKENS, Attention
 
 _FEW_TOKENS = 8
 _BLOCK_VALUES = 8192  # Of the queries that one task takes past the keys.
+_UNENDING = Sight(CAUSAL, 2**40, 2**40)
 
 
 def _cache_dot(isa: Isa, dtype: DType, head_dim: int) -> Dot:
@@ -88,7 +90,7 @@ class _Step:
 def attend(frame: Frame) -> None:
     step, op = _Step(frame), frame.kernel.nodes[0].op
     assert isinstance(op, Attention)
-    block, shared = Block(step.heads, op.scale, _BLOCK_VALUES), step.shared_spans > 1
+    block, shared = Block(step.heads, op.scale * LOG2_E, _BLOCK_VALUES), step.shared_spans > 1
 
     def continues(token: Value) -> Value:
         same_sequence = step.seats[token].eq(step.seats[maximum(token - 1, 0)])
@@ -104,7 +106,7 @@ def attend(frame: Frame) -> None:
         lane, only_span = task // step.shared_spans, task % step.shared_spans
         kv_head, token = lane // step.tokens, lane % step.tokens
         with when(~continues(token) & (only_span < step.spans_seen(token))):
-            block.load(step.queries, kv_head, token, block_size(token), step.position(token))
+            block.load(step.queries, kv_head, token, block_size(token), step.position(token), _UNENDING)
             for span in loop(only_span, select(shared, only_span + 1, step.spans_seen(token))):
                 places = step.shared_partial(kv_head, span, block.first_row), block.place_for(span)
                 block.attend(

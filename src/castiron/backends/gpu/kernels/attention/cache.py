@@ -1,6 +1,7 @@
 """The operands of attention over the paged cache."""
 
 from castiron.backends.gpu.frame import Frame, masked_load
+from castiron.backends.gpu.instructions import LOG2_E
 from castiron.backends.gpu.kernels.attention.heads import Heads
 from castiron.backends.gpu.source import Value, tl
 from castiron.backends.gpu.tile import Rows
@@ -15,7 +16,7 @@ class Cache:
         self.q, self._keys, self._values, self._positions, self._seats, self._pages, self.first_rows = node.inputs
         self.frame, self.output, form = frame, node.outputs[0], frame.forms[self._keys]
         self.kv_heads, count = fixed(form.shape[0]), frame.forms[self.q].width // form.width
-        self.heads = Heads(frame, form.width, count, count // self.kv_heads, form.dtype, node.op.scale)
+        self.heads = Heads(frame, form.width, count, count // self.kv_heads, form.dtype, node.op.scale * LOG2_E)
 
     def place(self, token: Value) -> tuple[Value, Value]:
         """Its position, and the start of its sequence's list of pages."""

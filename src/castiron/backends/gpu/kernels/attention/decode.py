@@ -3,7 +3,7 @@
 from castiron.backends.gpu.frame import Launch, Tasks, number
 from castiron.backends.gpu.instructions import await_earlier
 from castiron.backends.gpu.kernels.attention.cache import Cache
-from castiron.backends.gpu.kernels.attention.heads import Blocking, Blockings, Causal, Softmax
+from castiron.backends.gpu.kernels.attention.heads import Blocking, Blockings, Sight, Softmax
 from castiron.backends.gpu.maths import NEVER
 from castiron.backends.gpu.source import Value, both, ceil_div, loop, power_of_two, tl, when
 from castiron.backends.gpu.tile import Rows, Tile
@@ -57,10 +57,10 @@ class Decoder:
                 softmax = Softmax(heads, frame.load(cache.q, tile, heads.dtype), members.size)
                 late = cache.load(slots._replace(live=both(slots.live, old.eq(False))))
                 keys, values = (tl.where(old, *halves) for halves in zip(early, late, strict=True))
-                softmax.absorb(keys, values, Causal(None, position - start, lanes[None, :]))
+                softmax.absorb(keys, values, Sight(None, position - start, lanes[None, :]))
                 for index in loop(span * share + 1, tl.minimum((span + 1) * share, ceil_div(length, step))):
                     keys, values = cache.load(cache.slots(pages, kv_head, index * step, step, length))
-                    softmax.absorb(keys, values, Causal(None, position - index * step, lanes[None, :]))
+                    softmax.absorb(keys, values, Sight(None, position - index * step, lanes[None, :]))
                 with when(used.eq(1)):
                     frame.store(cache.output, tile, softmax.result())
                 with when(used > 1):

@@ -1,16 +1,18 @@
 """What all attention kernels share: tiles of one head, and the running softmax."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from castiron.backends.gpu.frame import Code, Frame, Tasks
-from castiron.backends.gpu.instructions import LOG2_E, keep_branch
-from castiron.backends.gpu.maths import NEVER, dot, narrow
+from castiron.backends.gpu.frame import Code, Frame
+from castiron.backends.gpu.instructions import keep_branch
+from castiron.backends.gpu.maths import dot, narrow
 from castiron.backends.gpu.source import Index, Value, Variable, both, power_of_two, tl, when
 from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.ir.dtypes import DType
+from castiron.primitives import CAUSAL, LOWEST, Band
 
 
 class Blocking(NamedTuple):
@@ -20,8 +22,8 @@ class Blocking(NamedTuple):
     stages: int
     crowd: int = 1
 
-    def code(self, phase: Callable[[Tasks, "Blocking"], None]) -> Code:
-        return Code(((phase, self),), self.warps, self.stages, crowd=self.crowd)
+    def code(self, phase: Callable[..., None], *options: Hashable) -> Code:
+        return Code(((phase, self, *options),), self.warps, self.stages, crowd=self.crowd)
 
 
 Blockings = dict[int, Blocking]  # By the most bytes in a head.
@@ -40,16 +42,11 @@ class Heads:
     count: int
     group: int  # The query heads that share a key head.
     dtype: DType  # Of the products.
-    scale: float
+    sharpness: float  # Turns a score into a power of two.
 
     @property
     def padded(self) -> int:
         return max(power_of_two(self.size), 16)
-
-    @property
-    def sharpness(self) -> float:
-        """Turns a product of q and k into a power of two."""
-        return self.scale * LOG2_E
 
     def blocking(self, table: Blockings) -> Blocking:
         """Products in f32 hold several copies of each factor."""
@@ -59,10 +56,18 @@ class Heads:
     def tile(self, rows: Rows, head: Index) -> Tile:
         lanes = tl.arange(0, self.padded)[None, :]
         live = both(rows.live, lanes < self.size if self.size < self.padded else None)
+        if rows.batch is not None:
+            return Tile(rows._replace(live=live), Columns(lanes, self.padded, 0, 0), (rows.batch, head))
         return Tile(rows._replace(live=live), Columns(head * self.size + lanes, self.padded, 0, head * self.size))
 
     def load(self, name: str, rows: Rows, head: Index = 0) -> Value:
         return self.frame.load(name, self.tile(rows, head), self.dtype)
+
+    def note(self, name: str, rows: Rows, head: Value) -> Value:
+        """The addresses in a buffer with one value for each head and token."""
+        if rows.batch is None:
+            return self.frame.row(name, rows.indices) + head
+        return self.frame.element(name, (rows.batch, head, rows.indices))
 
     def dot(self, left: Value, right: Value, sums: Value | None = None) -> Value:
         return dot(self.frame.target, self.dtype, left, right, sums)
@@ -71,16 +76,18 @@ class Heads:
         return self.dot(narrow(self.frame.target, weights, self.dtype), values, sums)
 
 
-class Causal(NamedTuple):
-    """The positions along a tile of scores. Only a tile that is `crossed` by the diagonal has any to hide."""
+class Sight(NamedTuple):
+    """Which keys along a tile of scores each query sees. Only a tile that is `crossed` by an edge has any to hide."""
 
     crossed: Value | None
-    queries: Value
+    latest: Value
     keys: Value
+    earliest: Value | None = None
 
     def hide(self, target: Target, scores: Value) -> Value:
         if self.crossed is None:
-            return tl.where(self.keys <= self.queries, scores, NEVER)
+            seen = both(self.keys <= self.latest, None if self.earliest is None else self.keys >= self.earliest)
+            return tl.where(seen, scores, -math.inf)
         result = Variable(scores)
         with when(self.crossed):
             keep_branch(target)
@@ -88,10 +95,26 @@ class Causal(NamedTuple):
         return result.value
 
     @staticmethod
-    def of(query: Value, queries: int, key: Value, keys: int, transposed: bool = False) -> "Causal":
-        late, early = query - key + tl.arange(0, queries), tl.arange(0, keys)
-        axes = (late[None, :], early[:, None]) if transposed else (late[:, None], early[None, :])
-        return Causal(key + (keys - 1) > query, *axes)
+    def of(
+        own: Value, shape: tuple[int, int], band: Band = CAUSAL, left: Index = 0, transposed: bool = False
+    ) -> "Sight":
+        """`own` is the first query's own key and `left` the sequence's end, both counted from the tile's first key."""
+        (queries, keys), (before, after) = shape, band
+        owns, lanes = own + tl.arange(0, queries), tl.arange(0, keys)
+        owns, lanes = (owns[None, :], lanes[:, None]) if transposed else (owns[:, None], lanes[None, :])
+
+        def latest(own: Value) -> Value:
+            return (
+                own
+                if after == 0
+                else tl.cast(left - 1, tl.int32)
+                if after is None
+                else tl.minimum(own + after, left - 1)
+            )
+
+        if before is None:
+            return Sight(latest(own) < keys - 1, latest(owns), lanes)
+        return Sight((latest(own) < keys - 1) | (own + (queries - 1) > before), latest(owns), lanes, owns - before)
 
 
 class Softmax:
@@ -99,13 +122,14 @@ class Softmax:
 
     def __init__(self, heads: Heads, queries: Value, rows: int) -> None:
         self._heads, self._queries = heads, queries
-        self.peak, self.total = (Variable(tl.full([rows], start, tl.float32)) for start in (NEVER, 0.0))
+        self.peak, self.total = (Variable(tl.full([rows], start, tl.float32)) for start in (LOWEST, 0.0))
         self.mixed = Variable(tl.zeros([rows, heads.padded], tl.float32))
 
-    def absorb(self, keys: Value, values: Value, causal: Causal, kept: Value | None = None) -> None:
-        """Each query must see some key of the first block."""
+    def absorb(self, keys: Value, values: Value, sight: Sight) -> None:
+        self.weigh(sight.hide(self._heads.frame.target, self._heads.dot(self._queries, tl.trans(keys))), values)
+
+    def weigh(self, scores: Value, values: Value, kept: Value | None = None) -> None:
         heads = self._heads
-        scores = causal.hide(heads.frame.target, heads.dot(self._queries, tl.trans(keys)))
         peak = tl.maximum(self.peak.value, tl.max(scores, 1) * heads.sharpness)
         weights, fade = tl.exp2(tl.fma(scores, heads.sharpness, -peak[:, None])), tl.exp2(self.peak.value - peak)
         self.peak.value, self.total.value = peak, tl.fma(self.total.value, fade, tl.sum(weights, 1))
@@ -114,4 +138,4 @@ class Softmax:
         self.mixed.value = heads.mix(weights, values, self.mixed.value * fade[:, None])
 
     def result(self, scale: float = 1.0) -> Value:
-        return self.mixed.value * (scale / self.total.value)[:, None]
+        return self.mixed.value * (scale / tl.maximum(self.total.value, 1e-30))[:, None]

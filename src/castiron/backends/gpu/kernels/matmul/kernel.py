@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from functools import partial
 
-from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number
+from castiron.backends import UNBOUNDED
+from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number, regular_lines
 from castiron.backends.gpu.kernels.matmul.parts import THIN, Part, take_apart
 from castiron.backends.gpu.kernels.matmul.tiles import TileLoop
 from castiron.backends.gpu.kernels.matmul.tilings import Problem, Tiling, choose, choose_for_vector
 from castiron.backends.gpu.kernels.matmul.vector import trace_vector
 from castiron.backends.gpu.kernels.rows import ColumnSums, RowPass, row_launches
-from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
+from castiron.backends.gpu.kernels.skeleton import OPEN_GRADES, Skeleton, size_of
 from castiron.backends.gpu.source import Term, Variable, ceil_div, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Tile
-from castiron.ir.dims import Dim, Sizes, fixed
+from castiron.ir.dims import Dim, Extent, Sizes, fixed
 from castiron.ir.dtypes import BF16, F32, DType
 from castiron.ir.graph import Node
 from castiron.primitives import AddRows, Pack
@@ -21,7 +22,7 @@ _LOWEST_GRADE, _LONGEST_VECTOR = 16, 32768
 
 
 class MatmulKernel(Skeleton):
-    """Its run-time size is rounded up to a power of two, its grade, and each grade has one choice of tiles."""
+    """Its run-time size is rounded up to a grade, and each grade has one choice of tiles."""
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
@@ -29,25 +30,29 @@ class MatmulKernel(Skeleton):
         self._products = [product for part in self._parts for product in part.products]
         extents = [part.rows for part in self._parts] + [each.depth for each in self._products]
         self._dims = {extent for extent in extents if isinstance(extent, Dim)}
-        grades = [_LOWEST_GRADE << power for power in range((self._grade(frame.bounds) // _LOWEST_GRADE).bit_length())]
+        most = max([_LOWEST_GRADE, *map(frame.bound, self._dims)])
+        powers = (_LOWEST_GRADE << power for power in range((power_of_two(most) // _LOWEST_GRADE).bit_length()))
+        self._grades = grades = OPEN_GRADES if most == UNBOUNDED else tuple(powers)
 
         self._passes: dict[str, RowPass] = {}
         self._staged = {grade: self._stage(grade) for grade in grades}
         self._choices = {grade: choose(frame.target, self._problems(grade)) for grade in grades}
-        self._vector = self._vector_launch()
+        self._vector = None if most == UNBOUNDED else self._vector_launch()
         self._partials, self._finishes = dict[str, str](), dict[Part, RowPass]()
         for index, part in enumerate(self._parts):
             splits = {grade: choice.tilings[index].splits for grade, choice in self._choices.items()}
-            if rows := max(count * self._rounded(part.rows, grade) * (count > 1) for grade, count in splits.items()):
+            rows: Extent = max(count * self._rounded(part.rows, grade) * (count > 1) for grade, count in splits.items())
+            if frame.bound(part.rows) == UNBOUNDED and splits[grades[-1]] > 1:
+                rows += part.rows * splits[grades[-1]]
+            if rows:
                 self._partials |= {name: frame.reserve(f"pieces_{name}", (rows, part.columns)) for name in part.sums}
                 shape = part.rows, part.covered
                 self._finishes[part] = RowPass(frame, part.epilogue, shape, partial(self._add_pieces, part))
-        self._sums = {
-            part: ColumnSums(frame, part.epilogue, ceil_div(frame.bound(part.rows), THIN)) for part in self._parts
-        }
+        self._sums = {part: ColumnSums(frame, part.epilogue, ceil_div(part.rows, THIN)) for part in self._parts}
 
     def _grade(self, sizes: Sizes) -> int:
-        return power_of_two(max([_LOWEST_GRADE, *(sizes[dim] for dim in self._dims)]))
+        size = max((sizes[dim] for dim in self._dims), default=0)
+        return next((grade for grade in self._grades if size <= grade), self._grades[-1])
 
     def _rounded(self, extent: Dim | int, grade: int) -> int:
         return extent if isinstance(extent, int) else min(grade, self.frame.bound(extent))
@@ -72,6 +77,9 @@ class MatmulKernel(Skeleton):
                     stage(left.name, dtype, self._prologue)
                 elif many and part.columns > THIN and dtype not in (F32, frame.forms[left.name].dtype):
                     stage(left.name, dtype, [])
+                for name in (left.name, right.name):
+                    if part.columns > THIN and not regular_lines(frame.forms[name]):
+                        stage(name, dtype, [])
         return staged
 
     def _problems(self, grade: int) -> list[Problem]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 
-from castiron.backends.gpu.frame import Frame, Tasks, pitch
+from castiron.backends.gpu.frame import Frame, Tasks
 from castiron.backends.gpu.kernels.matmul.parts import THIN, Operand, Part, Product
 from castiron.backends.gpu.kernels.matmul.tilings import Tiling
 from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
@@ -26,13 +26,13 @@ class _Factor:
     def __init__(self, frame: Frame, operand: Operand, dtype: DType, size: int, depth: int, copied: bool) -> None:
         self._frame, self._operand, self.dtype, self._size, self._depth = frame, operand, dtype, size, depth
         self._form, self._descriptor = frame.forms[operand.name], None
-        if copied and self._form.dtype == dtype != F32 and pitch(self._form) % 8 == 0:
+        if copied and self._form.dtype == dtype != F32 and frame.can_describe(operand.name):
             self._descriptor = frame.descriptor(operand.name, (depth, size) if operand.transposed else (size, depth))
 
     def block(self, first: Index, start: Index, head_dim: int) -> Value:
         frame, (name, transposed), form = self._frame, self._operand, self._form
         if self._descriptor is not None:
-            found = self._descriptor.load([start, first] if transposed else [first, start])
+            found = self._descriptor(*((start, first) if transposed else (first, start)))
         elif transposed:
             columns = Columns.span(first, self._size, form.width, head_dim, run=_SCATTERED)
             found = frame.load(name, Tile(Rows.span(start, self._depth, frame.length(name)), columns), self.dtype)

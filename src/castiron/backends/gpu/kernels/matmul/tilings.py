@@ -151,7 +151,7 @@ def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
     widths = (64, 32, 16) if max(each.rows for each in problems) <= 16 else (64, 32)
     deepest = max(each.depth for each in problems)
     options = [(widest, 1) for widest in widths]
-    options += [(THIN, splits) for splits in (2, 4, 8, 16) if deepest // splits >= _SHALLOWEST_SPLIT]
+    options += [(THIN, splits) for splits in (2, 4, 8, 16, 32) if deepest // splits >= _SHALLOWEST_SPLIT]
     return Choice(
         max((tuple(tiling(each, *option) for each in problems) for option in options), key=speed), 4, _THIN_STAGES
     )

@@ -1,0 +1,91 @@
+"""What the operations need of NumPy or of PyTorch."""
+
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from castiron.errors import CastironError
+from castiron.ops.recipe import ARGUMENTS, Recipe
+
+Data = Any  # An array or a tensor.
+
+
+class Facts(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # In values. None if kernels cannot read it where it lies.
+    dtype: str
+    device: str
+    writable: bool = True
+
+
+class Library(Protocol):
+    kind: type[Any]
+
+    def apply(
+        self, recipe: Recipe, inputs: dict[str, Data], numbers: Sequence[int], outs: Mapping[str, Data]
+    ) -> list[Data]:
+        """An operation's results. Those in `outs` are written there."""
+
+    def fingerprint(self, array: Data) -> Hashable:
+        """Its facts, at the least cost."""
+
+    def facts(self, array: Data) -> Facts: ...
+
+    def strides(self, array: Data) -> Sequence[int]: ...
+
+    def address(self, array: Data) -> int: ...
+
+    def new(self, shape: Sequence[int], dtype: str, device: Any, strides: Sequence[int] | None = None) -> Data:
+        """It holds anything. Strides leave no gaps."""
+
+    def integers(self, values: Any, like: Data) -> Data:
+        """From a list, an array or a tensor, on the device of `like`."""
+
+    def peek(self, values: Any) -> Any:
+        """Them as a list, or None if that would wait for a device."""
+
+    def stack(self, arrays: Sequence[Data]) -> Data: ...
+
+    def fresh_key(self, device: Any, draws: int) -> tuple[Data, int]:
+        """A seed and an offset."""
+
+    def own_seed(self) -> int: ...
+
+    def threads(self) -> int | None: ...
+
+    def stream(self, device: str) -> int: ...
+
+
+def library_of(name: str, array: Data) -> Library:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return pytorch()
+    if isinstance(array, np.ndarray):
+        return numpy()
+    raise CastironError(f"{name} must be a NumPy array or a PyTorch tensor, not {type(array).__name__}.")
+
+
+def numpy() -> Library:
+    import castiron.ops.arrays as arrays
+
+    return arrays.NUMPY
+
+
+def pytorch() -> Library:
+    try:
+        import castiron.ops.tensors as tensors
+    except ModuleNotFoundError as error:
+        raise CastironError(f"A device other than cpu gives a tensor, and so needs PyTorch: {error}.") from error
+    return tensors.PYTORCH
+
+
+def present(library: Library, **arrays: Data) -> dict[str, Data]:
+    """Those that are not None, which must all be of the library's kind."""
+    given = {name: array for name, array in arrays.items() if array is not None}
+    for name, array in given.items():
+        if not isinstance(array, library.kind):
+            wanted, found = library.kind.__name__, type(array).__name__
+            raise CastironError(f"{ARGUMENTS.get(name, name)} must be a {wanted} as the others are, not {found}.")
+    return given
