@@ -8,7 +8,6 @@ import torch
 import transformers
 from judges import BF16, REAL_GPU, SEED, assert_near, differing, layers, moved, on, outcome, qkv
 from models import TINY, random_ids, whole_error
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -151,12 +150,11 @@ def test_a_compiled_block_is_one_graph(device, backend, options, compiled):
 
 
 def test_one_dynamic_graph_serves_every_length(compiled):
-    counter = CompileCounterWithBackend("aot_eager")
-    function = compiled(block, backend=counter, dynamic=True)
-    for tokens in (19, 7, 70):
+    function = compiled(block, dynamic=True)
+    for tokens, stance in [(19, "default"), (7, "fail_on_recompile"), (70, "fail_on_recompile")]:
         arguments = block_operands(tokens) | dict(seed=5)
-        assert_all_near(outcome(function, arguments), outcome(block, arguments))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_all_near(outcome(function, arguments), outcome(block, arguments))
 
 
 def test_compiled_code_fills_outputs(compiled):

@@ -9,13 +9,13 @@ class CastironError(Exception):
 
 
 def require_integer(name: str, value: object, low: int, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or not low <= int(value) <= high:
         raise CastironError(f"{name} must be a whole number {_span(low, high)}, not {value!r:.40}.")
     return int(value)
 
 
 def require_number(name: str, value: object, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)) or not low <= float(value) <= high:
         raise CastironError(f"{name} must be a number {_span(low, high)}, not {value!r:.40}.")
     return float(value)
 

@@ -25,7 +25,7 @@ class Library(Protocol):
 
     def apply(
         self, recipe: Recipe, inputs: dict[str, Data], numbers: Sequence[int], outs: Mapping[str, Data]
-    ) -> list[Data]:
+    ) -> Sequence[Data]:
         """An operation's results. Those in `outs` are written there."""
 
     def fingerprint(self, array: Data) -> Hashable:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from castiron.errors import CastironError, require_number
@@ -170,7 +170,7 @@ def mlp(
 
 def _apply(
     library: Library, recipe: Mlp, inputs: dict[str, Data], outs: dict[str, Data], seed: Any, offset: Any
-) -> list[Data]:
+) -> Sequence[Data]:
     draws = min(recipe.threshold1, recipe.threshold2) < KEEP_ALL
     tensors, numbers = resolve_key(library, inputs["a"].device, seed, offset, 2) if draws else ({}, [])
     return library.apply(recipe, inputs | tensors, numbers, outs)
@@ -178,7 +178,7 @@ def _apply(
 
 def _each_matrix(
     library: Library, recipe: Mlp, inputs: dict[str, Data], seed: Any, offset: Any, later: Iterator[int]
-) -> list[Data]:
+) -> Sequence[Data]:
     """Takes off the first of the leading axes, until the weights have none."""
     if all(inputs[name].ndim <= 2 for name in _WEIGHTS if name in inputs):
         return _apply(

@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from castiron.errors import CastironError
 from castiron.ops import custom_ops
+from castiron.ops.autograd import Eager
+from castiron.ops.calls import Job, describe, execute, require_one_device
+from castiron.ops.layouts import new_strides
 from castiron.ops.library import Data, Facts
-from castiron.ops.recipe import ARGUMENTS, DTYPES
+from castiron.ops.recipe import ARGUMENTS, DTYPE_NAMES, DTYPES, Operand, Recipe
 
+_PLAIN = {Tensor, torch.nn.Parameter}
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
 _FACTORS = "a", "w", "v", "gate", "gate2", "q", "k"  # Autocast lowers these.
 _ADDED = "bias1", "bias2", "gate_bias", "gate2_bias", "scale1", "scale2", "residual1", "residual"
@@ -21,34 +26,33 @@ class _PyTorch:
     kind: type[Any] = Tensor
 
     def apply(
-        self, recipe: Any, inputs: dict[str, Data], numbers: Sequence[int], outs: Mapping[str, Data]
-    ) -> list[Data]:
-        ops, inputs = _OPS[type(recipe)], _autocast(inputs)
-        wanted = [name for name, each in inputs.items() if each.requires_grad] if torch.is_grad_enabled() else []
+        self, recipe: Recipe, inputs: dict[str, Data], numbers: Sequence[int], outs: Mapping[str, Data]
+    ) -> Sequence[Data]:
+        inputs = _autocast(inputs)
+        wanted = tuple([name for name, each in inputs.items() if each.requires_grad]) if torch.is_grad_enabled() else ()
+        if outs and not wanted and not any(each.requires_grad for each in outs.values()):
+            return _write(recipe, inputs, numbers, outs)
         if "alibi_slopes" in wanted:
             raise CastironError("alibi_slopes cannot have a gradient. Detach them.")
-        if outs and not wanted and not any(each.requires_grad for each in outs.values()):
-            written = list(outs.values())
-            made = ops.into(written, list(inputs.values()), " ".join([*inputs, *outs]), "", numbers, *recipe)
-            if not torch.compiler.is_compiling():
-                torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
-            return [outs.get(name, made) for name in recipe.results]
-        if wanted:  # The caller may advance its key, or overwrite an input with a result, before backward reads them.
-            inputs = {
-                name: each.clone() if name in ("seed", "offset") or any(each is out for out in outs.values()) else each
-                for name, each in inputs.items()
-            }
-        results = ops.forward(list(inputs.values()), " ".join(inputs), " ".join(wanted), numbers, *recipe)
-        return [
-            _fill(name, outs[name], each) if name in outs else each
-            for name, each in zip(recipe.results, results, strict=False)
-        ]
+        job, tensors = Job(recipe, tuple(inputs), wanted), list(inputs.values())
+        if wanted and outs:  # An output may overwrite what backward will read.
+            tensors = [each.clone() for each in tensors]
+        elif wanted and "offset" in inputs:  # And the caller may advance this.
+            tensors[job.names.index("offset")] = inputs["offset"].clone()
+        if wanted and _is_plain(tensors):
+            results = Eager.apply((_run, job, numbers), *tensors)  # type: ignore[no-untyped-call]
+        else:
+            results = _run(job, tensors, numbers)
+        named = zip(recipe.results, results, strict=False)
+        return [_fill(name, outs[name], each) if name in outs else each for name, each in named]
 
     def fingerprint(self, array: Data) -> Hashable:
-        return array.shape, array.stride(), array.dtype, array.device
+        return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
 
     def facts(self, array: Data) -> Facts:
-        return Facts(tuple(array.shape), array.stride(), custom_ops.dtype_name(array), str(array.device))
+        return Facts(
+            tuple(array.shape), None if array.is_neg() else array.stride(), _dtype_name(array), str(array.device)
+        )
 
     def strides(self, array: Data) -> Sequence[int]:
         strides: Sequence[int] = array.stride()
@@ -85,7 +89,48 @@ class _PyTorch:
     threads = staticmethod(torch.get_num_threads)
 
     def stream(self, device: str) -> int:
-        return 0 if device == "cpu" else torch.cuda.current_stream().cuda_stream
+        """The public call builds an object, which takes as long as a launch."""
+        return 0 if device == "cpu" else torch._C._cuda_getCurrentRawStream(int(device[5:]))
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _is_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing is tracing or watching, so that going through the dispatcher would only take time."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
+        return False
+    return _PLAIN.issuperset(map(type, tensors)) and not tensors[0].is_meta and not torch._C._is_tracing()
+
+
+def _run(job: Job, tensors: Sequence[Tensor], numbers: Sequence[int], outs: int = 0) -> Sequence[Tensor]:
+    direct = _is_plain(tensors) and not (job.backward and torch.is_grad_enabled())  # Or a second derivative is lost.
+    return _execute(job, tensors, numbers) if direct else custom_ops.dispatch(job, tensors, numbers, outs)
+
+
+def _execute(job: Job, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    if tensors[0].is_cuda and tensors[0].get_device() != torch.cuda.current_device():
+        with torch.cuda.device(tensors[0].device):  # Launching makes a GPU the current one.
+            return execute(PYTORCH, job, tensors, numbers)
+    return execute(PYTORCH, job, tensors, numbers)
+
+
+def _pretend(job: Job, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+    require_one_device(job.names, [each.device for each in tensors])
+    named = zip(job.names, tensors, strict=True)
+    boundary, uses = describe(job, [Operand(name, tuple(each.shape), _dtype_name(each)) for name, each in named])
+    made = (uses[name] for name in boundary.outputs if name not in job.names)
+    return [PYTORCH.new(use.shape, DTYPE_NAMES[use.dtype], tensors[0].device, new_strides(use)) for use in made]
+
+
+def _write(
+    recipe: Recipe, inputs: Mapping[str, Tensor], numbers: Sequence[int], outs: Mapping[str, Tensor]
+) -> list[Tensor]:
+    made = _run(Job(recipe, (*inputs, *outs)), [*inputs.values(), *outs.values()], numbers, len(outs))
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version([each for each in outs.values() if not each.is_inference()])
+    return [outs[name] if name in outs else made[0] for name in recipe.results]
 
 
 def _autocast(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -100,10 +145,10 @@ def _autocast(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _fill(name: str, out: Tensor, result: Tensor) -> Tensor:
     if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
-        wanted, found = (f"{custom_ops.dtype_name(each)} {list(each.shape)} on {each.device}" for each in (result, out))
+        wanted, found = (f"{_dtype_name(each)} {list(each.shape)} on {each.device}" for each in (result, out))
         raise CastironError(f"{ARGUMENTS[name]} must be {wanted}, but it is {found}.")
     return out.copy_(result)
 
 
 PYTORCH = _PyTorch()
-_OPS = custom_ops.register(PYTORCH)
+custom_ops.register(_execute, _pretend)

@@ -1,6 +1,8 @@
 """A kernel's buffers while its code is traced, and the launches that it is made of."""
 
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from castiron.backends.gpu.instructions import await_earlier, let_next_start, scaled_bytes
@@ -158,12 +160,15 @@ class Frame:
             return lambda row, column: tl.trans(described.load([column, row]))
         return lambda row, column: described.load([row, column])
 
-    def element(self, name: str, indices: Sequence[Index], unit: int = 1) -> Value:
+    def offset(self, name: str, indices: Sequence[Index], unit: int = 1) -> Value:
         """In a borrowed buffer. Strides other than 1 are promised to be multiples of `unit`."""
-        address, strides = self[name], self.forms[name].strides
-        for index, stride in zip(indices[-len(strides) :], map(self.size, strides), strict=True):
-            address += index * (stride if unit == 1 or isinstance(stride, int) else stride // unit * unit)
-        return address
+        strides = [self.size(each) for each in self.forms[name].strides]
+        whole = (each if unit == 1 or isinstance(each, int) else each // unit * unit for each in strides)
+        total: Value = reduce(operator.add, map(operator.mul, indices[-len(strides) :], whole))
+        return total
+
+    def element(self, name: str, indices: Sequence[Index], unit: int = 1) -> Value:
+        return self[name] + self.offset(name, indices, unit)
 
     def addresses(self, name: str, tile: Tile) -> Value:
         if self.forms[name].borrowed:

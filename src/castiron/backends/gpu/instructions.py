@@ -48,11 +48,6 @@ def keep_branch(target: Target) -> None:
         _ptx("mov.b32 $0, $1;", "=r,r", [tl.program_id(0)], tl.int32, pure=False)
 
 
-def settle(target: Target, words: Value) -> Value:
-    """The same words. The compiler must pass them between threads, and cannot have each thread compute them again."""
-    return _ptx("mov.b32 $0, $1;", "=r,r", [words], tl.int32, pure=False) if target.runs_ptx else words
-
-
 def let_next_start(target: Target) -> None:
     if target.overlaps_launches:
         with when(argument(HASTY) > 0):

@@ -31,7 +31,6 @@ _TRITON: Operations = {
     "to_float": lambda word: word.to(tl.int32, bitcast=True).to(tl.float32),
     "bits_of": lambda x: as_word(x),
     "from_bits": lambda word: word.to(tl.float32, bitcast=True),
-    "high_product": tl.umulhi,
 }
 
 
@@ -45,7 +44,16 @@ def as_word(value: Value) -> Value:
 
 
 def evaluate(formula: Formula, *arguments: Term, operations: Operations = _TRITON) -> list[Value]:
-    results = formula.evaluate(operations, *arguments)
+    wide: dict[tuple[Term, Term], Value] = {}  # One instruction gives both halves of a product of words.
+
+    def high_product(a: Value, b: Term) -> Value:
+        wide[a, b] = a.to(tl.uint64) * b
+        return (wide[a, b] >> 32).to(tl.uint32)
+
+    def multiply(a: Term, b: Term) -> Term:
+        return wide[a, b].to(tl.uint32) if (a, b) in wide else operations["mul"](a, b)
+
+    results = formula.evaluate({**operations, "high_product": high_product, "mul": multiply}, *arguments)
     return [each if isinstance(each, Value) else tl.full([], each, tl.float32) for each in results]
 
 

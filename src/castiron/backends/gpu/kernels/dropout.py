@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from castiron.backends.gpu.frame import SITE, Frame, Launch, Tasks, masked_load, number
-from castiron.backends.gpu.instructions import settle
 from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
 from castiron.backends.gpu.maths import as_word, evaluate, narrow, widen
 from castiron.backends.gpu.source import Index, Value, argument, both, ceil_div, tl
@@ -31,8 +31,13 @@ def callers_key(frame: Frame, seed: str, offset: str, *, later: Index = 0) -> Ke
 
 def draw_words(formula: Formula, word: Value, rows: Value, key: Key) -> list[Value]:
     """For a word of each row."""
-    counter_and_key = map(as_word, (word + 0 * rows, rows + 0 * word, *key))
+    counter_and_key = map(as_word, (word + 0 * rows, rows, *key))
     return [each.to(tl.int32, bitcast=True) for each in evaluate(formula, *counter_and_key)]
+
+
+def settle(words: Value, count: int) -> Value:
+    """The same vector. Without this, every thread that needs a bit of a word would draw that word again."""
+    return tl.gather(words, tl.arange(0, count), 0)
 
 
 def unpack(words: Value, axis: int, shape: list[int]) -> Value:
@@ -73,10 +78,33 @@ class MaskKernel(Skeleton):
             tl.store(frame.row(mask, word) + tokens, *draw_words(op.draw.formula, word, rows, key), live)
 
 
+class _Words(NamedTuple):
+    """A program's, with the items of a matrix that each one decides. Items move in aligned runs of `unit`."""
+
+    frame: Frame
+    size: int
+    unit: int
+    rows: Value
+    first: Value
+    left: Value  # How many of its items exist.
+    drawn: list[Value]
+
+    def beside(self, values: Value, ragged_only: bool = False) -> Value:
+        """As a column. Ragged items are spread over so many threads that even their addresses are worth passing."""
+        return (values if ragged_only and self.unit > 1 else settle(values, self.size))[:, None]
+
+    def starts(self, name: str) -> Value:
+        return self.frame[name] + self.beside(self.frame.offset(name, (self.rows, self.first), self.unit), True)
+
+    def exist(self, lanes: Value, group: int = 1) -> Value:
+        """A lane stands for `group` items."""
+        return lanes < self.beside(self.left, True) // self.unit * (self.unit // group)
+
+
 class _Streaming(Skeleton):
     """For any sizes. A program takes 2^`number(0)` words from each of as many rows as make `_words`."""
 
-    _words, _columns_in_item = 256, 1
+    _words, _items = 256, 32  # In a word.
 
     @property
     @abstractmethod
@@ -85,7 +113,7 @@ class _Streaming(Skeleton):
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         rows, items = (size_of(each, sizes) for each in self.frame.forms[self.node.outputs[0]].shape)
-        words = ceil_div(items * self._columns_in_item, 32)
+        words = ceil_div(items, self._items)
         shift = max(each for each in range(self._words.bit_length()) if round_up(words, 1 << each) * 16 <= words * 17)
         across = ceil_div(words, 1 << shift)
         matrices = [name for name in self.frame.kernel.operands if len(self.frame.forms[name].shape) == 2]
@@ -102,12 +130,12 @@ class _Streaming(Skeleton):
             words = (task % across << shift) + (lanes & (1 << shift) - 1)
             rows = (task // across).to(tl.int64) * (self._words >> shift) + (lanes >> shift)
             drawn = draw_words(op.formula, words, rows.to(tl.int32), callers_key(frame, *self.node.inputs[1:]))
-            ends = tl.where(rows < count, items // unit * unit, 0)
-            self._use(rows, words.to(tl.int64), ends, [settle(frame.target, each) for each in drawn], unit)
+            first = words.to(tl.int64) * self._items
+            left = tl.minimum(tl.maximum(tl.where(rows < count, items - first, 0), 0), self._items).to(tl.int32)
+            self._use(_Words(self.frame, self._words, unit, rows, first, left, drawn))
 
     @abstractmethod
-    def _use(self, rows: Value, words: Value, ends: Value, drawn: list[Value], unit: int) -> None:
-        """`ends` has each row's count of items, or 0."""
+    def _use(self, words: _Words) -> None: ...
 
 
 class AloneKernel(_Streaming):
@@ -117,15 +145,13 @@ class AloneKernel(_Streaming):
     def _unit(self) -> int:
         return 16 // self.frame.forms[self.node.inputs[0]].dtype.nbytes(1)
 
-    def _use(self, rows: Value, words: Value, ends: Value, drawn: list[Value], unit: int) -> None:
-        frame, op, x, bits = self.frame, self.node.op, self.node.inputs[0], tl.arange(0, 32)[None, :]
+    def _use(self, words: _Words) -> None:
+        target, op, x, lanes = self.frame.target, self.node.op, self.node.inputs[0], tl.arange(0, 32)[None, :]
         assert isinstance(op, DropAlone)
-        columns, dtype = words[:, None] * 32 + bits, frame.forms[x].dtype
-        source, target = (frame.element(name, (rows[:, None], columns), unit) for name in (x, *self.node.outputs))
-        scaled = widen(frame.target, masked_load(source, live := columns < ends[:, None]), dtype) * op.draw.scale
-        tl.store(
-            target, narrow(frame.target, tl.where((drawn[0][:, None] >> bits & 1).ne(0), scaled, 0.0), dtype), live
-        )
+        dtype, live = self.frame.forms[x].dtype, words.exist(lanes)
+        scaled = widen(target, masked_load(words.starts(x) + lanes, live), dtype) * op.draw.scale
+        kept = tl.where((words.beside(words.drawn[0]) & 1 << lanes).ne(0), scaled, 0.0)
+        tl.store(words.starts(self.node.outputs[0]) + lanes, narrow(target, kept, dtype), live)
 
 
 class ShowKernel(_Streaming):
@@ -133,27 +159,23 @@ class ShowKernel(_Streaming):
         super().__init__(frame)
         assert isinstance(self.node.op, ShowMask)
         self._form = self.node.op.form
-        self._columns_in_item = 8 if self._form is MaskForm.BITS else 1
+        self._items = 4 if self._form is MaskForm.BITS else 32
 
     @property
     def _unit(self) -> int:
         return {MaskForm.BITS: 4, MaskForm.BYTES: 16, MaskForm.VALUES: 1}[self._form]
 
-    def _use(self, rows: Value, words: Value, ends: Value, drawn: list[Value], unit: int) -> None:
-        """Aligned bytes go out four at a time."""
-        frame, (mask,), bits, items = self.frame, self.node.outputs, drawn[0], 32 // self._columns_in_item
-        if self._form is MaskForm.BITS:
-            existing = tl.minimum(frame.number(self.node.inputs[0]) - words * 32, 32)
-            bits &= ((1 << tl.maximum(existing, 0)) - 1).to(tl.int32)
-        group = min(unit, 4)
-        lanes, first = tl.arange(0, items // group)[None, :], words * items
+    def _use(self, words: _Words) -> None:
+        group = min(words.unit, 4)  # Aligned bytes go out four at a time.
+        lanes, bits = tl.arange(0, self._items // group)[None, :], words.drawn[0]
         if self._form is MaskForm.VALUES:
-            (stored,) = evaluate(trace(random_value, 17), lanes, *(each[:, None] for each in drawn))
+            (stored,) = evaluate(trace(random_value, 17), lanes, *map(words.beside, words.drawn))
         elif self._form is MaskForm.BITS:
-            stored = bits[:, None] >> lanes * 8
+            columns = tl.minimum(self.frame.number(self.node.inputs[0]) - words.first * 8, 32).to(tl.int32)
+            stored = words.beside(tl.where(columns < 32, bits & (1 << (columns & 31)) - 1, bits), True) >> lanes * 8
         else:  # The product spreads four bits over four bytes.
-            stored = (bits[:, None] >> lanes * group & 2**group - 1) * 0x00204081 & 0x01010101
-        start = frame.element(mask, (rows, first), unit)[:, None]
-        start = start.to(tl.pointer_type(tl.int32)) if group > 1 else start
-        left = tl.minimum(ends - first, items).to(tl.int32)[:, None]
-        tl.store(start + lanes, stored, lanes < left // unit * (unit // group))
+            stored = (words.beside(bits) >> lanes * group & 2**group - 1) * 0x00204081 & 0x01010101
+        starts = words.starts(self.node.outputs[0])
+        tl.store(
+            (starts.to(tl.pointer_type(tl.int32)) if group > 1 else starts) + lanes, stored, words.exist(lanes, group)
+        )

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from castiron.backends.gpu.frame import Frame, Launch, Tasks, masked_load
-from castiron.backends.gpu.instructions import LOG2_E, settle
+from castiron.backends.gpu.instructions import LOG2_E
 from castiron.backends.gpu.kernels.attention.heads import Blocking, Heads, Sight
 from castiron.backends.gpu.kernels.attention.sequences import Block, Deal, places_of
-from castiron.backends.gpu.kernels.dropout import Key, draw_words, training_key, unpack
+from castiron.backends.gpu.kernels.dropout import Key, draw_words, settle, training_key, unpack
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.maths import widen
 from castiron.backends.gpu.source import Index, Value, ceil_div, loop, tl
@@ -88,16 +88,23 @@ class Uncached(Skeleton):
     def kept(self, tile: Scores, key: Key) -> Value | None:
         if not self.op.draw:
             return None
-        queries, span = tile.positions(0), tile.block.queries
-        words = tile.along(1, tile.key // 32 + tl.arange(0, tile.shape[1] // 32))
+        span, shape = tile.block.queries, [tile.shape[0], tile.shape[1] // 32]
         if self._mask:
+            queries, words = tile.positions(0), tile.along(1, tile.key // 32 + tl.arange(0, shape[1]))
             first = self.frame.row(self._mask, tile.head * self._words + words)
             found = masked_load(first + (span.origin + queries), queries < span.length)
         else:
-            head = tile.head + (0 if span.batch is None else span.batch * self.heads.count)
-            found = settle(
-                self.frame.target, *draw_words(self.op.draw.formula, words, head * span.length + queries, key)
+            head, lanes = (
+                tile.head + (0 if span.batch is None else span.batch * self.heads.count),
+                tl.arange(0, math.prod(shape)),
             )
+            query, word = (
+                (lanes % shape[0], lanes // shape[0]) if tile.transposed else (lanes // shape[1], lanes % shape[1])
+            )
+            (drawn,) = draw_words(
+                self.op.draw.formula, tile.key // 32 + word, head * span.length + tile.query + query, key
+            )
+            found = tl.reshape(settle(drawn, math.prod(shape)), shape[:: -1 if tile.transposed else 1])
         return unpack(found, int(not tile.transposed), list(tile.shape[:: -1 if tile.transposed else 1]))
 
     def in_mask(self, name: str, tile: Scores, unit: int = 1) -> tuple[Value, Value]:
