@@ -1,12 +1,12 @@
 """The operations on NumPy's arrays."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from castiron.ops.calls import Job, execute
-from castiron.ops.library import Data, Facts
+from castiron.ops.library import Data, Facts, Key
 from castiron.ops.recipe import Recipe
 from castiron.ops.seeds import GENERATOR
 
@@ -36,13 +36,13 @@ class _NumPy:
         address: int = array.ctypes.data
         return address
 
-    def new(self, shape: Sequence[int], dtype: str, device: Any, strides: Sequence[int] | None = None) -> Data:
-        array = np.empty(shape, dtype)  # NumPy knows bfloat16 by name once the caller has imported ml_dtypes.
-        if strides is None or not array.size:
-            return array
-        return np.ndarray(
-            shape, array.dtype, array.view(np.uint8) if shape else array, 0, [each * array.itemsize for each in strides]
-        )
+    def new(self, shape: Sequence[int], dtype: str, device: Any) -> Data:
+        return np.empty(shape, dtype)  # NumPy knows bfloat16 by name once the caller has imported ml_dtypes.
+
+    def maker(self, shape: Sequence[int], dtype: str, device: str, strides: Sequence[int]) -> Callable[[], Data]:
+        element = np.dtype(dtype)
+        steps = [each * element.itemsize for each in strides] if all(shape) else None
+        return lambda: np.ndarray(shape, element, strides=steps)
 
     def integers(self, values: Any, like: Data) -> Data:
         return np.asarray(values, np.int64)
@@ -53,8 +53,8 @@ class _NumPy:
     def stack(self, arrays: Sequence[Data]) -> Data:
         return np.stack(arrays)
 
-    def fresh_key(self, device: Any, draws: int) -> tuple[Data, int]:
-        return GENERATOR.take(draws)
+    def fresh_key(self, device: Any, draws: int) -> Key:
+        return {}, list(GENERATOR.take(draws))
 
     def own_seed(self) -> int:
         return GENERATOR.seed

@@ -19,6 +19,7 @@ from castiron.primitives import Band, Draw, SelfAttention
 
 _BATCH, _QUERIES, _KEYS, _SEQUENCES = map(Dim, ("batch", "queries", "keys", "sequences"))
 _LARGEST_HEAD = 256
+_ARRAYS = "q", "k", "v", "mask", "alibi_slopes"
 _STARTS = "query_starts", "key_starts"
 
 
@@ -27,11 +28,12 @@ class Attention(NamedTuple):
     before: int | None
     after: int | None
     threshold: int
+    shows_log_sums: bool
     tokens_outside: bool  # In memory, as they are in q, so that merging the heads of the result needs no copy.
 
     @property
     def results(self) -> tuple[str, ...]:
-        return "result", "log_sums"
+        return ("result", "log_sums") if self.shows_log_sums else ("result",)
 
     def check(self, operands: Mapping[str, Operand]) -> dict[str, Use]:
         q, k, v = (operands[name] for name in "qkv")
@@ -64,11 +66,12 @@ class Attention(NamedTuple):
             starts.require(len(starts.shape) == 1 and starts.shape[0] > 0, "list where each sequence starts")
             starts.require(starts.shape == first.shape, "give the keys as many sequences as the queries")
             uses[name] = Use(starts.shape, (_SEQUENCES,), starts.typed(["int32", "int64"]), Lying.BY_ROWS)
-        return uses | key_uses(operands) | {"result": uses["q"], "log_sums": Use(q.shape[:3], rows, F32)}
+        results = zip(self.results, (uses["q"], Use(q.shape[:3], rows, F32)), strict=False)
+        return uses | key_uses(operands) | dict(results)
 
     def trace(self, graph: Graph, given: Mapping[str, BufferSpec]) -> list[BufferSpec]:
         draw, size = Draw(self.threshold) if self.threshold < KEEP_ALL else None, fixed(given["q"].shape[3])
-        names = ["q", "k", "v", "mask", "alibi_slopes", *_STARTS, *(("seed", "offset") if draw else ())]
+        names = [*_ARRAYS, *_STARTS, *(("seed", "offset") if draw else ())]
         operands, scale = (
             tuple(name for name in names if name in given),
             size**-0.5 if self.scale is None else self.scale,
@@ -100,17 +103,18 @@ def attention(
     library = library_of("q", q)
     if k is None or v is None:
         raise CastironError("k and v must both be given.")
-    inputs, (before, after) = present(library, q=q, k=k, v=v, mask=mask, alibi_slopes=alibi_slopes), _band(window)
+    inputs, (before, after) = present(library, _ARRAYS, (q, k, v, mask, alibi_slopes)), _band(window)
     scale = None if scale is None else require_number("scale", scale, -3e38, 3e38)
     strides = library.strides(q)
     outside = len(strides) == 4 and bool(strides[1] < strides[2])
-    recipe = Attention(scale, before, 0 if causal else after, threshold_of("dropout_p", dropout_p), outside)
+    recipe = Attention(
+        scale, before, 0 if causal else after, threshold_of("dropout_p", dropout_p), bool(return_lse), outside
+    )
     if seq_starts is not None:
         inputs |= _starts(library, seq_starts, q, k)
     draws, sequences = recipe.threshold < KEEP_ALL or return_randvals, len(inputs.get(_STARTS[0], [0]))
     tensors, numbers = resolve_key(library, q.device, seed, offset, sequences) if draws else ({}, [])
-    result, log_sums = library.apply(recipe, inputs | tensors, numbers, {})
-    extras = [log_sums] if return_lse else []
+    result, *extras = library.apply(recipe, inputs | tensors, numbers, {})
     if return_randvals:
         extras.append(
             _random_values(library, inputs, tensors.get("seed", numbers[0]), tensors.get("offset", numbers[1]))

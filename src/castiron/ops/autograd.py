@@ -35,7 +35,8 @@ def differentiate(run: Runner, ctx: Any, incoming: Sequence[Tensor | None]) -> l
     if not reached:
         return [None] * len(shapes)
     names = [name for name in job.names if name not in _UNREAD]
-    names += results if isinstance(job.recipe, Attention) else map(saved, range(len(kept) - len(names)))
+    names += results if isinstance(job.recipe, Attention) else ()
+    names += map(saved, range(len(kept) - len(names)))
     if (first := incoming[0]) is None:
         first = next(iter(reached.values())).new_zeros(result_shape, dtype=result_dtype)
     stand_ins = dict.fromkeys([gradient_of("result"), *(name for name in _UNREAD if name in job.names)], first)
@@ -55,9 +56,9 @@ class Eager(torch.autograd.Function):
     """The custom ops' rule without the dispatcher, which takes longer than a small kernel does."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Runner, Job, Sequence[int]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.run, job, numbers = call
-        outputs = ctx.run(job, tensors, numbers)
+    def forward(ctx: Any, call: tuple[Runner, Runner, Job, Sequence[int]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        execute, ctx.run, job, numbers = call
+        outputs = execute(job, tensors, numbers)
         remember(ctx, job, tensors, numbers, outputs)
         return tuple(outputs)
 
@@ -68,3 +69,7 @@ class Eager(torch.autograd.Function):
 
 def refuse_second_derivative(ctx: Any, *incoming: Any) -> None:
     raise CastironError("Castiron's operations have no second derivative.")
+
+
+# `Function.apply` first looks for functorch's wrappers, which the caller has ruled out, and that doubles its cost.
+apply_eagerly: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, Eager).apply

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from castiron.backends import Backend
@@ -14,7 +14,7 @@ from castiron.ir.graph import Graph
 from castiron.ops.graphs import Boundary, backward_graph, forward_graph
 from castiron.ops.layouts import View, borrow, new_strides, overlaps_itself, seen_by_graph, sizes_of
 from castiron.ops.library import Data, Facts, Library
-from castiron.ops.memory import advise, workspace
+from castiron.ops.memory import HUGE, prefer_huge_pages, workspace
 from castiron.ops.recipe import ARGUMENTS, DTYPE_NAMES, DTYPES, NUMBERS, Lying, Operand, Recipe, Use, gradient_of
 from castiron.runtime.devices import open_backend
 from castiron.runtime.function import Function, Sized
@@ -55,22 +55,16 @@ def describe(job: Job, operands: Sequence[Operand]) -> tuple[Boundary, dict[str,
     return boundary, uses | exact
 
 
-class _New(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    strides: tuple[int, ...]
-    zeroed: bool
-    size: int  # In bytes.
-
-
 class _Plan(NamedTuple):
     """Addresses are counted through the given arrays, the new ones and the numbers."""
 
     device: str
-    new: list[_New]
+    new: list[Callable[[], Data]]
+    large: list[tuple[int, int]]  # The addresses of new arrays that are worth huge pages, and their bytes.
+    zeroed: list[int]  # Among the new ones.
     outs: list[int]  # The given arrays that are written.
     reaches: list[tuple[int, int]]  # The bytes that each given array touches, from its address.
-    copied: dict[int, _New]  # Those that kernels cannot take as they lie.
+    copied: dict[int, Sequence[int]]  # Those that kernels cannot take as they lie, and their copies' shapes.
     code: Sized | None = None
     order: Sequence[int] = ()
 
@@ -86,35 +80,37 @@ def forget() -> None:
 
 def execute(library: Library, job: Job, arrays: Sequence[Data], numbers: Sequence[int]) -> list[Data]:
     """Gives the outputs that are not among `arrays`."""
-    addresses, threads = list(map(library.address, arrays)), library.threads()
-    key = job, threads, *map(library.fingerprint, arrays), *[address & 15 for address in addresses]
+    addresses = list(map(library.address, arrays))
+    key = job, library.threads(), *map(library.fingerprint, arrays), *[address & 15 for address in addresses]
     if (plan := _plans.get(key)) is None:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        plan = _plans[key] = _plan(job, list(map(library.facts, arrays)), addresses, threads)
-    if copied := plan.copied or (plan.outs and _clashes(plan, addresses, library, arrays)):
+        plan = _plans[key] = _plan(library, job, arrays, addresses)
+    if copied := plan.copied or (plan.outs and _clashes(plan, addresses, arrays)):
         return _execute_on_copies(library, job, arrays, numbers, plan._replace(copied=copied))
 
-    made = []
-    for shape, dtype, strides, zeroed, size in plan.new:
-        made.append(array := library.new(shape, dtype, plan.device, strides))
-        addresses.append(library.address(array))
-        advise(plan.device, addresses[-1], size)
-        if zeroed:
-            array[...] = 0
+    made = [make() for make in plan.new]
+    addresses += map(library.address, made)
+    for index, size in plan.large:
+        prefer_huge_pages(addresses[index], size)
+    for index in plan.zeroed:
+        made[index][...] = 0
     if plan.code:
+        run, offsets, size = plan.code
         addresses += numbers
-        _owner, start = workspace(library, plan.device, plan.code.workspace_bytes)
-        borrowed = [addresses[index] for index in plan.order]
-        plan.code.run(borrowed + [start + offset for offset in plan.code.offsets], library.stream(plan.device))
+        arguments = [addresses[index] for index in plan.order]
+        if size:
+            _owner, start = workspace(library, plan.device, size)
+            arguments += [start + offset for offset in offsets]
+        run(arguments, library.stream(plan.device))
     return made
 
 
-def _clashes(plan: _Plan, addresses: Sequence[int], library: Library, arrays: Sequence[Data]) -> dict[int, _New]:
+def _clashes(plan: _Plan, addresses: Sequence[int], arrays: Sequence[Data]) -> dict[int, Sequence[int]]:
     """The outputs that may share bytes with another array."""
     spans = [(address + low, address + high) for address, (low, high) in zip(addresses, plan.reaches, strict=True)]
     return {
-        index: _like(library.facts(arrays[index]))
+        index: arrays[index].shape
         for index in plan.outs
         if sum(low < spans[index][1] and spans[index][0] < high for low, high in spans) > 1
     }
@@ -124,18 +120,14 @@ def _execute_on_copies(
     library: Library, job: Job, arrays: Sequence[Data], numbers: Sequence[int], plan: _Plan
 ) -> list[Data]:
     standing = list(arrays)
-    for index, (shape, dtype, *_) in plan.copied.items():
-        standing[index] = library.new(shape, dtype, plan.device)
+    for index, shape in plan.copied.items():
+        standing[index] = library.new(shape, library.facts(arrays[index]).dtype, plan.device)
         if index not in plan.outs:
             standing[index][...] = arrays[index]
     made = execute(library, job, standing, numbers)
     for index in plan.copied.keys() & plan.outs:
         arrays[index][...] = standing[index]
     return made
-
-
-def _like(facts: Facts) -> _New:
-    return _New(facts.shape, facts.dtype, (), False, 0)
 
 
 def require_one_device(names: Sequence[str], devices: Sequence[object]) -> None:
@@ -145,66 +137,56 @@ def require_one_device(names: Sequence[str], devices: Sequence[object]) -> None:
             raise CastironError(f"{own} is on the device {device}, but {first} is on {devices[0]}.")
 
 
-def _check_places(names: Sequence[str], facts: Sequence[Facts], written: Sequence[int]) -> str:
+def _check_places(facts: Mapping[str, Facts], written: Collection[str]) -> str:
     """Gives their device."""
-    device = facts[0].device
-    require_one_device(names, [each.device for each in facts])
-    if device.split(":")[0] not in ("cpu", "cuda"):
-        raise CastironError(f"{names[0]} is on the device {device}. Move it to cpu or cuda.")
-    for index, (name, each) in enumerate(zip(names, facts, strict=True)):
-        if index in written and (
-            not each.writable or (each.strides and overlaps_itself(View(each.shape, each.strides)))
-        ):
-            raise CastironError(f"{name} must be writable, with a place of its own for each element.")
+    require_one_device(list(facts), [each.device for each in facts.values()])
+    for name, (shape, strides, _, device, writable) in facts.items():
+        if device.split(":")[0] not in ("cpu", "cuda"):
+            raise CastironError(f"{ARGUMENTS.get(name, name)} is on the device {device}. Move it to cpu or cuda.")
+        if name in written and (not writable or (strides and overlaps_itself(View(shape, strides)))):
+            raise CastironError(f"{ARGUMENTS[name]} must be writable, with a place of its own for each element.")
     return device
 
 
-def _plan(job: Job, facts: Sequence[Facts], addresses: Sequence[int], threads: int | None) -> _Plan:
-    boundary, uses = describe(
-        job, [Operand(name, each.shape, each.dtype) for name, each in zip(job.names, facts, strict=True)]
+def _plan(library: Library, job: Job, arrays: Sequence[Data], addresses: Sequence[int]) -> _Plan:
+    facts = dict(zip(job.names, map(library.facts, arrays), strict=True))
+    boundary, uses = describe(job, [Operand(name, each.shape, each.dtype) for name, each in facts.items()])
+    device, empty = _check_places(facts, boundary.outputs), 0 in uses["result"].shape
+    new = {name: uses[name] for name in boundary.outputs if name not in facts}
+    names, sizes = [*facts, *new], [use.dtype.nbytes(math.prod(use.shape)) for use in new.values()]
+    plan = _Plan(
+        device,
+        new=[library.maker(use.shape, DTYPE_NAMES[use.dtype], device, new_strides(use)) for use in new.values()],
+        large=[(index, size) for index, size in enumerate(sizes, len(facts)) if size >= HUGE and device == "cpu"],
+        zeroed=[index for index, name in enumerate(new) if empty or name == gradient_of("mask")],
+        outs=[index for index, name in enumerate(facts) if name in boundary.outputs],
+        reaches=list(map(_reach, facts.values())),
+        copied={},
     )
-    outs = [index for index, name in enumerate(job.names) if name in boundary.outputs]
-    device = _check_places([ARGUMENTS.get(name, name) for name in job.names], facts, outs)
-    empty = 0 in uses["result"].shape
-    new = {
-        name: _new(uses[name], empty or name == gradient_of("mask"))
-        for name in boundary.outputs
-        if name not in job.names
-    }
-    views = [View(each.shape, each.strides or ()) for each in facts] + [
-        View(each.shape, each.strides) for each in new.values()
-    ]
-    reaches = [_reach(each) for each in facts]
-    plan = _Plan(device, list(new.values()), outs, reaches, {})
     if empty:
         return plan
 
-    few = sum(math.prod(view.shape) for view in views) < _FEW_VALUES
-    backend = backend_for(device, 1 if few or device != "cpu" else threads)
-    names, sizes, layouts = [*job.names, *new], sizes_of(uses), dict[str, Borrowed]()
-    buffers = boundary.inputs | boundary.outputs
-    for index, name in enumerate(names):
-        if name in buffers:
-            plain = index >= len(facts) or facts[index].strides is not None
-            view, address = (
-                seen_by_graph(views[index], uses[name]) if plain else None,
-                [*addresses, *[0] * len(new)][index],
-            )
-            if found := view and borrow(name, view, uses[name], address, backend.traits.tiled):
-                layouts[buffers[name]] = found[0]
-                sizes |= found[1]
-            else:
-                plan.copied[index] = _like(facts[index]._replace(shape=uses[name].shape))
+    few = sum(math.prod(uses[name].shape) for name in names) < _FEW_VALUES
+    backend = backend_for(device, 1 if few or device != "cpu" else library.threads())
+    lying = [(each.shape, each.strides) for each in facts.values()] + [
+        (use.shape, new_strides(use)) for use in new.values()
+    ]
+    buffers, values, layouts = boundary.inputs | boundary.outputs, sizes_of(uses), dict[str, Borrowed]()
+    for index, (name, (shape, strides), address) in enumerate(
+        zip(names, lying, [*addresses, *[0] * len(new)], strict=True)
+    ):
+        view = None if strides is None else seen_by_graph(View(shape, strides), uses[name])
+        if name in buffers and (found := view and borrow(name, view, uses[name], address, backend.traits.tiled)):
+            layouts[buffers[name]] = found[0]
+            values |= found[1]
+        elif name in buffers:
+            plan.copied[index] = uses[name].shape
     if plan.copied:
         return plan
     layouts |= {name: Borrowed(()) for name in NUMBERS if name in buffers and name not in names}
     function = _function(boundary.graph, tuple(layouts.items()), backend, next(iter(uses.values())).dtype)
-    places = {buffers.get(name): index for index, name in reversed(list(enumerate([*names, *NUMBERS])))}
-    return plan._replace(code=function.at(sizes), order=[places[buffer] for buffer in function.borrowed])
-
-
-def _new(use: Use, zeroed: bool) -> _New:
-    return _New(use.shape, DTYPE_NAMES[use.dtype], new_strides(use), zeroed, use.dtype.nbytes(math.prod(use.shape)))
+    places = [buffers.get(name) for name in (*names, *NUMBERS)]
+    return plan._replace(code=function.at(values), order=list(map(places.index, function.borrowed)))
 
 
 def _reach(facts: Facts) -> tuple[int, int]:

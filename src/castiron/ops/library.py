@@ -1,7 +1,7 @@
 """What the operations need of NumPy or of PyTorch."""
 
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from castiron.errors import CastironError
 from castiron.ops.recipe import ARGUMENTS, Recipe
 
 Data = Any  # An array or a tensor.
+Key = tuple[dict[str, Data], list[int]]  # Those of a seed and an offset that are tensors, and both as numbers.
 
 
 class Facts(NamedTuple):
@@ -37,8 +38,11 @@ class Library(Protocol):
 
     def address(self, array: Data) -> int: ...
 
-    def new(self, shape: Sequence[int], dtype: str, device: Any, strides: Sequence[int] | None = None) -> Data:
-        """It holds anything. Strides leave no gaps."""
+    def new(self, shape: Sequence[int], dtype: str, device: Any) -> Data:
+        """It holds anything."""
+
+    def maker(self, shape: Sequence[int], dtype: str, device: str, strides: Sequence[int]) -> Callable[[], Data]:
+        """`new` at the least cost, with strides that leave no gaps."""
 
     def integers(self, values: Any, like: Data) -> Data:
         """From a list, an array or a tensor, on the device of `like`."""
@@ -48,8 +52,8 @@ class Library(Protocol):
 
     def stack(self, arrays: Sequence[Data]) -> Data: ...
 
-    def fresh_key(self, device: Any, draws: int) -> tuple[Data, int]:
-        """A seed and an offset."""
+    def fresh_key(self, device: Any, draws: int) -> Key:
+        """For so many offsets."""
 
     def own_seed(self) -> int: ...
 
@@ -81,11 +85,13 @@ def pytorch() -> Library:
     return tensors.PYTORCH
 
 
-def present(library: Library, **arrays: Data) -> dict[str, Data]:
+def present(library: Library, names: Sequence[str], arrays: Sequence[Data]) -> dict[str, Data]:
     """Those that are not None, which must all be of the library's kind."""
-    given = {name: array for name, array in arrays.items() if array is not None}
-    for name, array in given.items():
-        if not isinstance(array, library.kind):
-            wanted, found = library.kind.__name__, type(array).__name__
-            raise CastironError(f"{ARGUMENTS.get(name, name)} must be a {wanted} as the others are, not {found}.")
+    given, kind = {}, library.kind
+    for name, array in zip(names, arrays, strict=True):
+        if array is not None:
+            if not isinstance(array, kind):
+                wanted, found = kind.__name__, type(array).__name__
+                raise CastironError(f"{ARGUMENTS.get(name, name)} must be a {wanted} as the others are, not {found}.")
+            given[name] = array
     return given

@@ -35,6 +35,7 @@ _LAYERS = (
     _Layer("v", "scale2", "bias2", "gate2", "gate2_bias", "residual"),
 )
 _WEIGHTS = "w", "v", "gate", "gate2"
+_ARRAYS = "a", *_WEIGHTS, "bias1", "bias2", "gate_bias", "gate2_bias", "residual1", "residual"
 
 
 class Mlp(NamedTuple):
@@ -106,7 +107,7 @@ class Mlp(NamedTuple):
                     apply(DropoutMask(draw, fixed(x.shape[1]), ROWS), given["seed"], given["offset"]),
                 )
             outputs.append(plus(x, layer.residual))
-        return outputs[:0:-1][: len(self.results)]
+        return outputs[:0:-1]
 
 
 def mlp(
@@ -136,9 +137,8 @@ def mlp(
 ) -> Data:
     """activation(a @ w + bias1) @ v + bias2 + residual, as one kernel where that is faster. See docs/ops.md."""
     library = library_of("a", a)
-    inputs = present(library, a=a, w=w, v=v, bias1=bias1, bias2=bias2, gate=gate, residual=residual)
-    inputs |= present(library, gate_bias=gate_bias, gate2=gate2, gate2_bias=gate2_bias, residual1=residual1)
-    outs, constants = present(library, result=out, hidden=hidden_out), [1.0, 1.0]
+    inputs = present(library, _ARRAYS, (a, w, v, gate, gate2, bias1, bias2, gate_bias, gate2_bias, residual1, residual))
+    outs, constants = present(library, ("result", "hidden"), (out, hidden_out)), [1.0, 1.0]
     for index, (name, scale) in enumerate((("scale1", scale1), ("scale2", scale2))):
         if isinstance(scale, library.kind):
             inputs[name] = scale

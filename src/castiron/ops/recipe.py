@@ -72,7 +72,7 @@ class Recipe(Protocol):
         """Of the inputs, the first of which gives the type of the products, and of the results."""
 
     def trace(self, graph: Graph, given: Mapping[str, BufferSpec]) -> list[BufferSpec]:
-        """Add the nodes, and give the results."""
+        """Add the nodes, and give the results. Any beyond `results` are dropped."""
 
 
 def key_uses(operands: Mapping[str, Operand]) -> dict[str, Use]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from castiron.errors import require_integer, require_number
-from castiron.ir.philox import keep_threshold
-from castiron.ops.library import Data, Library
+from castiron.ir.philox import KEEP_ALL, keep_threshold
+from castiron.ops.library import Key, Library
 
 
 class _Generator:
@@ -28,10 +28,10 @@ GENERATOR = _Generator()
 def manual_seed(seed: int) -> None:
     """Start again the masks that operations on NumPy's arrays draw when they are given no seed."""
     with GENERATOR.lock:
-        GENERATOR.seed, GENERATOR.offset = _signed("seed", seed), 0
+        GENERATOR.seed, GENERATOR.offset = signed("seed", seed), 0
 
 
-def _signed(name: str, number: Any) -> int:
+def signed(name: str, number: Any) -> int:
     whole = require_integer(
         name, number.item() if isinstance(number, np.ndarray) and number.size == 1 else number, -(2**63), 2**64 - 1
     )
@@ -39,17 +39,16 @@ def _signed(name: str, number: Any) -> int:
 
 
 def threshold_of(name: str, rate: Any) -> int:
-    return keep_threshold(require_number(name, rate, 0, 1))
+    return KEEP_ALL if type(rate) is float and rate == 0 else keep_threshold(require_number(name, rate, 0, 1))
 
 
-def resolve_key(
-    library: Library, device: Any, seed: Any, offset: Any, draws: int = 1
-) -> tuple[dict[str, Data], list[int]]:
-    """Those of the seed and the offset that are tensors, and both as numbers, where a tensor leaves 0."""
-    if seed is None:
-        seed, offset = library.fresh_key(device, draws) if offset is None else (library.own_seed(), offset)
-    given = {"seed": seed, "offset": 0 if offset is None else offset}
-    tensors = {
-        name: each for name, each in given.items() if library.kind is not np.ndarray and isinstance(each, library.kind)
-    }
-    return tensors, [0 if name in tensors else _signed(name, each) for name, each in given.items()]
+def resolve_key(library: Library, device: Any, seed: Any, offset: Any, draws: int = 1) -> Key:
+    if seed is None and offset is None:
+        return library.fresh_key(device, draws)
+    tensors, numbers = {}, [0, 0]
+    for index, (name, given) in enumerate((("seed", library.own_seed() if seed is None else seed), ("offset", offset))):
+        if library.kind is not np.ndarray and isinstance(given, library.kind):
+            tensors[name] = given
+        elif given is not None:
+            numbers[index] = signed(name, given)
+    return tensors, numbers

@@ -1,6 +1,7 @@
 """The operations on PyTorch's tensors. `torch.compile` traces whatever is called before a custom op."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from castiron.errors import CastironError
+from castiron.ir.dims import round_up
 from castiron.ops import custom_ops
-from castiron.ops.autograd import Eager
+from castiron.ops.autograd import apply_eagerly
 from castiron.ops.calls import Job, describe, execute, require_one_device
 from castiron.ops.layouts import new_strides
-from castiron.ops.library import Data, Facts
+from castiron.ops.library import Data, Facts, Key
 from castiron.ops.recipe import ARGUMENTS, DTYPE_NAMES, DTYPES, Operand, Recipe
+from castiron.ops.seeds import GENERATOR, signed
 
+_APART = 0x9E3779B97F4A7C15
+_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _PLAIN = {Tensor, torch.nn.Parameter}
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
 _FACTORS = "a", "w", "v", "gate", "gate2", "q", "k"  # Autocast lowers these.
@@ -40,9 +45,11 @@ class _PyTorch:
         elif wanted and "offset" in inputs:  # And the caller may advance this.
             tensors[job.names.index("offset")] = inputs["offset"].clone()
         if wanted and _is_plain(tensors):
-            results = Eager.apply((_run, job, numbers), *tensors)  # type: ignore[no-untyped-call]
+            results = apply_eagerly((_execute, _run, job, numbers), *tensors)
         else:
             results = _run(job, tensors, numbers)
+        if not outs:
+            return results[: len(recipe.results)]
         named = zip(recipe.results, results, strict=False)
         return [_fill(name, outs[name], each) if name in outs else each for name, each in named]
 
@@ -60,10 +67,11 @@ class _PyTorch:
 
     address = staticmethod(Tensor.data_ptr)
 
-    def new(self, shape: Sequence[int], dtype: str, device: Any, strides: Sequence[int] | None = None) -> Data:
-        if strides is None:
-            return torch.empty(shape, dtype=_DTYPES[dtype], device=device)
-        return torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=device)
+    def new(self, shape: Sequence[int], dtype: str, device: Any) -> Data:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+
+    def maker(self, shape: Sequence[int], dtype: str, device: Any, strides: Sequence[int]) -> Callable[[], Data]:
+        return partial(torch.empty_strided, shape, strides, dtype=_DTYPES[dtype], device=torch.device(device))
 
     def integers(self, values: Any, like: Data) -> Data:
         return (
@@ -80,8 +88,15 @@ class _PyTorch:
     def stack(self, arrays: Sequence[Data]) -> Data:
         return torch.stack(list(arrays))
 
-    def fresh_key(self, device: Any, draws: int) -> tuple[Data, int]:
-        return torch.randint(-(2**63), 2**63 - 1, (1,), device=device), 0
+    def fresh_key(self, device: Any, draws: int) -> Key:
+        """On a GPU, drawing a seed is a launch. Unless that must be replayed, the generator's own state will do."""
+        if device.type != "cuda" or _is_traced() or torch._C._cuda_isCurrentStreamCapturing():
+            return {"seed": torch.randint(-(2**63), 2**63 - 1, (1,), device=device)}, [0, 0]
+        generator = torch.cuda.default_generators[device.index]
+        with GENERATOR.lock:
+            generator.set_offset((offset := generator.get_offset()) + round_up(draws, 4))
+        # PyTorch's own kernels use that seed with other counters. Ours must not meet theirs.
+        return {}, [signed("seed", generator.initial_seed() ^ _APART), signed("offset", offset)]
 
     def own_seed(self) -> int:
         return torch.initial_seed()
@@ -97,8 +112,15 @@ def _dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def _is_traced() -> bool:
+    """Whether numbers from the host would become constants of a graph."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return True
+    return is_in_torch_dispatch_mode() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether nothing is tracing or watching, so that going through the dispatcher would only take time."""
+    """Whether nothing is watching, so that going through the dispatcher would only take time."""
     if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active():
         return False
     return _PLAIN.issuperset(map(type, tensors)) and not tensors[0].is_meta and not torch._C._is_tracing()
@@ -110,7 +132,7 @@ def _run(job: Job, tensors: Sequence[Tensor], numbers: Sequence[int], outs: int 
 
 
 def _execute(job: Job, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
-    if tensors[0].is_cuda and tensors[0].get_device() != torch.cuda.current_device():
+    if tensors[0].is_cuda and tensors[0].get_device() != torch._C._cuda_getDevice():
         with torch.cuda.device(tensors[0].device):  # Launching makes a GPU the current one.
             return execute(PYTORCH, job, tensors, numbers)
     return execute(PYTORCH, job, tensors, numbers)
@@ -121,7 +143,7 @@ def _pretend(job: Job, tensors: Sequence[Tensor], numbers: Sequence[int]) -> lis
     named = zip(job.names, tensors, strict=True)
     boundary, uses = describe(job, [Operand(name, tuple(each.shape), _dtype_name(each)) for name, each in named])
     made = (uses[name] for name in boundary.outputs if name not in job.names)
-    return [PYTORCH.new(use.shape, DTYPE_NAMES[use.dtype], tensors[0].device, new_strides(use)) for use in made]
+    return [PYTORCH.maker(use.shape, DTYPE_NAMES[use.dtype], tensors[0].device, new_strides(use))() for use in made]
 
 
 def _write(

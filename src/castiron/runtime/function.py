@@ -32,4 +32,8 @@ class Function:
 
     def at(self, sizes: Sizes) -> Sized:
         planned = plan(self._schedule, sizes)
-        return Sized(self._at(sizes), [planned.buffers[name].offset or 0 for name in self._own], planned.total_bytes)
+        return Sized(
+            self._at(sizes),
+            [planned.buffers[name].offset or 0 for name in self._own],
+            max(planned.total_bytes, bool(self._own)),
+        )

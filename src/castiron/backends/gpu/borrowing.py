@@ -1,11 +1,9 @@
 """A schedule's kernels on a GPU, with no arena: each run brings its addresses and its stream."""
 
-import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from castiron.backends import Run
-from castiron.backends.gpu.device import Call, Device, Matrix
+from castiron.backends.gpu.device import Call, Device, Holes
 from castiron.backends.gpu.frame import SITE, Described
 from castiron.backends.gpu.instructions import HASTY
 from castiron.backends.gpu.kernels.skeleton import OPEN_GRADES
@@ -14,19 +12,7 @@ from castiron.backends.gpu.lowering import lower_kernels
 from castiron.ir.dims import Sizes
 from castiron.ir.schedule import Schedule
 
-_LAUNCHING = threading.Lock()  # A loaded function has one place for its arguments.
-
-
-class _Template(NamedTuple):
-    call: Call
-    holes: list[tuple[int, int]]  # The index of an argument, and of the address that it takes.
-
-    def filled(self, addresses: Sequence[int]) -> Call:
-        arguments = self.call.arguments.copy()
-        for place, index in self.holes:
-            old = arguments[place]
-            arguments[place] = Matrix(addresses[index], *old[1:]) if isinstance(old, Matrix) else addresses[index]
-        return Call(self.call.function, self.call.programs, arguments)
+_PLACEHOLDER = 1 << 20  # An address at which a tensor descriptor can be made.
 
 
 class Borrowing:
@@ -44,20 +30,14 @@ class Borrowing:
         )
 
     def at(self, sizes: Sizes) -> Run:
-        templates = list(self._templates(sizes))
+        return self._device.template(list(self._calls(sizes)))
 
-        def run(addresses: Sequence[int], stream: int) -> None:
-            with _LAUNCHING:
-                self._device.launch([each.filled(addresses) for each in templates], stream)
-
-        return run
-
-    def _templates(self, sizes: Sizes) -> Iterator[_Template]:
+    def _calls(self, sizes: Sizes) -> Iterator[tuple[Call, Holes]]:
         for lowered in self._kernels:
             own = {local: sizes[dim] for local, dim in lowered.dims.items()}
-            values = {**own, **dict.fromkeys(lowered.buffers, 0), SITE: lowered.site, HASTY: 0}
+            values = {**own, **dict.fromkeys(lowered.buffers, _PLACEHOLDER), SITE: lowered.site, HASTY: 0}
             indices: dict[object, int] = {local: self._names.index(name) for local, name in lowered.buffers.items()}
             for launch in (each for each in lowered.skeleton.launches(own) if sum(each.tasks)):
                 keys = (key.name if isinstance(key, Described) else key for key in self._launcher.keys(launch))
-                holes = [(place, indices[key]) for place, key in enumerate(keys) if key in indices]
-                yield _Template(self._launcher.call(launch, values), holes)
+                holes = {place: indices[key] for place, key in enumerate(keys) if key in indices}
+                yield self._launcher.call(launch, values), holes

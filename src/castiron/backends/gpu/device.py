@@ -1,9 +1,9 @@
 """What a GPU and Triton's interpreter have in common."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from castiron.backends import Arena, Capacity
+from castiron.backends import Arena, Capacity, Run
 from castiron.backends.gpu.compiler import Routine
 from castiron.backends.gpu.target import Target
 
@@ -23,6 +23,9 @@ class Call(NamedTuple):
     arguments: list[int | Matrix]
 
 
+Holes = Mapping[int, int]  # From the place of an argument to the index of the address that it takes.
+
+
 class Device(Protocol):
     """One queue of work."""
 
@@ -35,8 +38,10 @@ class Device(Protocol):
 
     def load(self, routines: Sequence[Routine]) -> list[Any]: ...
 
-    def launch(self, calls: Iterable[Call], stream: int | None = None) -> None:
-        """In its own queue, or in a caller's stream."""
+    def launch(self, calls: Iterable[Call]) -> None: ...
+
+    def template(self, calls: Sequence[tuple[Call, Holes]]) -> Run:
+        """Launches nothing. Each call of the result fills the holes, and launches them in a caller's stream."""
 
     def record(self, calls: Iterable[Call]) -> Callable[[], None]:
         """Launches nothing. Each call of the result launches them all at once."""

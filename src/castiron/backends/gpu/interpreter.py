@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from castiron.backends import Capacity
+from castiron.backends import Capacity, Run
 from castiron.backends.gpu.compiler import Routine
-from castiron.backends.gpu.device import Call
+from castiron.backends.gpu.device import Call, Holes, Matrix
 from castiron.backends.gpu.target import Target
 from castiron.backends.host import HostArena, HostBackend
 
@@ -50,10 +50,23 @@ class Interpreter:
     def load(self, routines: Sequence[Routine]) -> list[Any]:
         return [_taking_integers(each).function() for each in routines]
 
-    def launch(self, calls: Iterable[Call], stream: int | None = None) -> None:
+    def launch(self, calls: Iterable[Call]) -> None:
         with np.errstate(all="ignore"):
             for function, programs, arguments in calls:
                 function[(programs,)](*arguments)
+
+    def template(self, calls: Sequence[tuple[Call, Holes]]) -> Run:
+        def run(addresses: Sequence[int], stream: int) -> None:
+            for call, holes in calls:
+                arguments = list(call.arguments)
+                for place, index in holes.items():
+                    old = arguments[place]
+                    arguments[place] = (
+                        Matrix(addresses[index], *old[1:]) if isinstance(old, Matrix) else addresses[index]
+                    )
+                self.launch([call._replace(arguments=arguments)])
+
+        return run
 
     def record(self, calls: Iterable[Call]) -> Callable[[], None]:
         return partial(self.launch, list(calls))

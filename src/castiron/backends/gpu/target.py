@@ -18,6 +18,11 @@ class Target(NamedTuple):
         return self.is_nvidia and not self.interpreted
 
     @property
+    def is_roomy(self) -> bool:
+        """Whether it has the shared memory for which the largest tiles were chosen."""
+        return self.shared_bytes >= 227 << 10
+
+    @property
     def has_copy_engine(self) -> bool:
         """Whether tiles can be fetched whole, through tensor descriptors."""
         return isinstance(self.architecture, int) and self.architecture >= 90

@@ -1,30 +1,24 @@
 """Finds a GPU, and loads and launches kernels on it."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from castiron.backends import Capacity
+from castiron.backends import Capacity, Run
 from castiron.backends.gpu.compiler import Routine, build
 from castiron.backends.gpu.cuda.arena import CudaArena
 from castiron.backends.gpu.cuda.driver import Stream, check, cu
 from castiron.backends.gpu.cuda.function import Function
 from castiron.backends.gpu.cuda.graph import Graph
-from castiron.backends.gpu.device import Call
+from castiron.backends.gpu.device import Call, Holes
 from castiron.backends.gpu.target import Target
 from castiron.errors import CastironError
 
 _OLDEST_DRIVER = 12080  # CUDA 12.8.
 _OLDEST = 80  # The first with bf16 products.
 _RESERVE = 256 << 20  # For code, graphs, and a slice of a weight on its way in.
-
-
-def _plain_config(stream: int) -> Any:
-    """Each kernel waits for the whole of the one before it, which may be anyone's."""
-    config = cu.CUlaunchConfig()
-    config.hStream = cu.CUstream(stream)
-    return config
 
 
 class CudaDevice:
@@ -61,7 +55,8 @@ class CudaDevice:
 
     @cached_property
     def _config(self) -> Any:
-        config, overlap = _plain_config(int(self._stream.handle)), cu.CUlaunchAttribute()
+        config, overlap = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
+        config.hStream = self._stream.handle
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         if self.target.overlaps_launches:
@@ -85,16 +80,26 @@ class CudaDevice:
         }
         return [self._functions[each] for each in routines]
 
-    def launch(self, calls: Iterable[Call], stream: int | None = None) -> None:
+    def launch(self, calls: Iterable[Call]) -> None:
         self._stream.enter()
-        config = self._config if stream is None else _plain_config(stream)
-        for function, programs, arguments in calls:
-            check(cu.cuLaunchKernelEx(config, function.handle, function.prepare(config, programs, arguments), 0))
+        for call in calls:
+            check(cu.cuLaunchKernelEx(self._config, call.function.handle, call.function.prepare(self._config, call), 0))
+
+    def template(self, calls: Sequence[tuple[Call, Holes]]) -> Run:
+        launches, turn = [call.function.template(call, holes) for call, holes in calls], threading.Lock()
+
+        def run(addresses: Sequence[int], stream: int) -> None:
+            self._stream.enter()
+            with turn:
+                for launch in launches:
+                    launch(addresses, stream)
+
+        return run
 
     def _add(self, graph: Graph, calls: Iterable[Call]) -> None:
-        for function, programs, arguments in calls:
+        for call in calls:
             settings = cu.CUDA_KERNEL_NODE_PARAMS()
-            settings.func, settings.kernelParams = function.handle, function.prepare(settings, programs, arguments)
+            settings.func, settings.kernelParams = call.function.handle, call.function.prepare(settings, call)
             graph.add_kernel(settings, self.target.overlaps_launches)
 
     def record(self, calls: Iterable[Call]) -> Callable[[], None]:

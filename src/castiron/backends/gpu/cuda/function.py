@@ -2,15 +2,18 @@
 
 import ctypes
 import functools
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
+from castiron.backends import Run
 from castiron.backends.gpu.compiler import Binary, Routine
 from castiron.backends.gpu.cuda.driver import Stream, check, cu
-from castiron.backends.gpu.device import Matrix
+from castiron.backends.gpu.device import Call, Holes, Matrix
 from castiron.backends.gpu.source import ENTRY
+from castiron.ir.dtypes import Array
 
 _MAP_WORDS = 16
 
@@ -28,29 +31,61 @@ class Function:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cu.cuFuncSetAttribute(self.handle, limit, binary.shared_bytes))
         self._threads = 32 * routine.warps
-        sizes = [size for kind in routine.types for size in ((_MAP_WORDS, 1, 1, 1, 1) if "<" in kind else (1,))]
-        self._words = np.zeros(sum(sizes) + 2, np.int64)
-        self._addresses = self._words.ctypes.data + 8 * np.array(list(accumulate([*sizes, 1], initial=0)))
-        self._parameters: int = self._addresses.ctypes.data
+        sizes = [(_MAP_WORDS, 1, 1, 1, 1) if "<" in kind else (1,) for kind in routine.types]
+        self._starts = list(accumulate(map(sum, sizes), initial=0))  # Of each argument.
+        self._offsets = 8 * np.array(list(accumulate([*chain.from_iterable(sizes), 1], initial=0)))
+        described = (place for place, kind in enumerate(routine.types) if "<" in kind)
+        self._layouts = dict(zip(described, binary.descriptors, strict=True))
+        self._shared = Parameters(self._starts[-1] + 2, self._offsets)
 
-    def prepare(self, settings: Any, programs: int, arguments: list[int | Matrix]) -> int:
+    def _words(self, place: int, argument: int | Matrix) -> list[Any]:
+        if not isinstance(argument, Matrix):
+            return [argument]
+        layout = self._layouts[place]
+        return [*_tensor_map(argument, layout["elem_size"], layout["swizzle"], *layout["block_size"]), *argument[1:], 1]
+
+    def prepare(self, settings: Any, call: Call, parameters: "Parameters | None" = None) -> int:
         """Fills in a launch's or a node's settings. Gives the address of its arguments, until the next call."""
-        words, layouts = list[int](), iter(self._binary.descriptors)
-        for each in arguments:
-            if isinstance(each, Matrix):
-                layout = next(layouts)
-                words += _tensor_map(each, layout["elem_size"], layout["swizzle"], *layout["block_size"])
-                words += each.rows, each.columns, each.pitch, 1
-            else:
-                words.append(each)
-        self._words[:-2] = words
-        settings.gridDimX, settings.blockDimX, settings.sharedMemBytes = (
-            programs,
-            self._threads,
-            self._binary.shared_bytes,
-        )
+        parameters = parameters or self._shared
+        parameters.words[:-2] = [word for each in enumerate(call.arguments) for word in self._words(*each)]
+        settings.gridDimX, settings.blockDimX = call.programs, self._threads
         settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1
-        return self._parameters
+        settings.sharedMemBytes = self._binary.shared_bytes
+        return parameters.address
+
+    def template(self, call: Call, holes: Holes) -> Run:
+        """All but the addresses is set out once. The kernel waits for the whole of the one before it."""
+        config, parameters = cu.CUlaunchConfig(), Parameters(len(self._shared.words), self._offsets)
+        self.prepare(config, call, parameters)
+        plain = [(self._starts[place], index) for place, index in holes.items() if place not in self._layouts]
+        matrices = [
+            (place, index, each) for place, index in holes.items() if isinstance(each := call.arguments[place], Matrix)
+        ]
+
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            words, config.hStream = parameters.words, _stream(stream)
+            for start, index in plain:
+                words[start] = addresses[index]
+            for place, index, matrix in matrices:
+                words[self._starts[place] : self._starts[place + 1]] = self._words(
+                    place, Matrix(addresses[index], *matrix[1:])
+                )
+            if (status := cu.cuLaunchKernelEx(config, self.handle, parameters.address, 0))[0]:
+                check(status)
+
+        return launch
+
+
+class Parameters:
+    """Arguments' words, and the table of their addresses that the driver takes."""
+
+    def __init__(self, count: int, offsets: Array) -> None:
+        self.words = (ctypes.c_int64 * count)()
+        self._table = ctypes.addressof(self.words) + offsets
+        self.address: int = self._table.ctypes.data
+
+
+_stream = functools.lru_cache(64)(cu.CUstream)
 
 
 @functools.lru_cache(4096)

@@ -15,7 +15,7 @@ from castiron.ir.philox import random_value
 from castiron.primitives import DropAlone, DropoutMask, MaskForm, ShowMask
 from castiron.primitives.dropout import SAMPLE_BITS
 
-_TOKENS = 128
+_TOKENS, _ALIGNED_WORDS, _RAGGED_WORDS = 128, 256, 128  # Of a program.
 
 Key = list[Value]  # The offset's low and high words, then the seed's.
 
@@ -102,9 +102,9 @@ class _Words(NamedTuple):
 
 
 class _Streaming(Skeleton):
-    """For any sizes. A program takes 2^`number(0)` words from each of as many rows as make `_words`."""
+    """For any sizes. A program takes 2^`number(0)` words from each of as many rows as fill it."""
 
-    _words, _items = 256, 32  # In a word.
+    _items = 32  # In a word.
 
     @property
     @abstractmethod
@@ -113,34 +113,31 @@ class _Streaming(Skeleton):
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         rows, items = (size_of(each, sizes) for each in self.frame.forms[self.node.outputs[0]].shape)
-        words = ceil_div(items, self._items)
-        shift = max(each for each in range(self._words.bit_length()) if round_up(words, 1 << each) * 16 <= words * 17)
-        across = ceil_div(words, 1 << shift)
         matrices = [name for name in self.frame.kernel.operands if len(self.frame.forms[name].shape) == 2]
         unit = self._unit if all(self.is_aligned(name, sizes, self._unit) for name in matrices) else 1
-        tasks = across * ceil_div(rows, self._words >> shift)
-        yield Launch.of(self._trace, unit, tasks=tasks, numbers=(shift, across))
+        words, size = ceil_div(items, self._items), _ALIGNED_WORDS if unit > 1 else _RAGGED_WORDS
+        shift = max(each for each in range(size.bit_length()) if round_up(words, 1 << each) * 16 <= words * 17)
+        across = ceil_div(words, 1 << shift)
+        yield Launch.of(self._trace, size, unit, tasks=across * ceil_div(rows, size >> shift), numbers=(shift, across))
 
-    def _trace(self, tasks: Tasks, unit: int) -> None:
+    def _trace(self, tasks: Tasks, size: int, unit: int) -> None:
         frame, op, shift, across = self.frame, self.node.op, number(0), number(1)
         assert isinstance(op, DropAlone | ShowMask)
         count, items = (frame.size(each, wide=True) for each in frame.forms[self.node.outputs[0]].shape)
         for task in tasks():
-            lanes = tl.arange(0, self._words)
+            lanes = tl.arange(0, size)
             words = (task % across << shift) + (lanes & (1 << shift) - 1)
-            rows = (task // across).to(tl.int64) * (self._words >> shift) + (lanes >> shift)
+            rows = (task // across).to(tl.int64) * (size >> shift) + (lanes >> shift)
             drawn = draw_words(op.formula, words, rows.to(tl.int32), callers_key(frame, *self.node.inputs[1:]))
             first = words.to(tl.int64) * self._items
             left = tl.minimum(tl.maximum(tl.where(rows < count, items - first, 0), 0), self._items).to(tl.int32)
-            self._use(_Words(self.frame, self._words, unit, rows, first, left, drawn))
+            self._use(_Words(self.frame, size, unit, rows, first, left, drawn))
 
     @abstractmethod
     def _use(self, words: _Words) -> None: ...
 
 
 class AloneKernel(_Streaming):
-    _words = 128
-
     @property
     def _unit(self) -> int:
         return 16 // self.frame.forms[self.node.inputs[0]].dtype.nbytes(1)

@@ -34,6 +34,9 @@ _KEYS: Blockings = {
     512: Blocking(32, 32, 8, 2),
     2048: Blocking(32, 16, 8, 1),
 }
+_ROOMY_QUERIES = {512: Blocking(128, 32, 8, 2)}
+_ROOMY_KEYS = {256: Blocking(64, 64, 4, 2, 2), 512: Blocking(64, 64, 8, 2)}
+_ROOMY_DRAWING_KEYS = {256: Blocking(128, 64, 8, 3), 512: Blocking(64, 32, 8, 3)}  # Dropout takes registers.
 
 
 class BackwardKernel(Uncached):
@@ -46,7 +49,8 @@ class BackwardKernel(Uncached):
         # For each head and query, negated: its log sum in powers of two, and the mean of its probabilities' gradients.
         self._notes = frame.reserve("notes", (reduce(operator.mul, frame.forms[self._log_sums].shape), 2))
         self._epilogues = [_following(name, epilogue) for name in node.outputs]
-        self._query_blocking, self._key_blocking = self.heads.blocking(_QUERIES), self.heads.blocking(_KEYS)
+        self._query_blocking = self.heads.blocking(_QUERIES, _ROOMY_QUERIES)
+        self._key_blocking = self.heads.blocking(_KEYS, _ROOMY_DRAWING_KEYS if self.op.draw else _ROOMY_KEYS)
         smallest = min(self._query_blocking.held, self._key_blocking.held)
         self._sums = ColumnSums(frame, epilogue, ceil_div(frame.forms[self.q].shape[0], smallest))
 

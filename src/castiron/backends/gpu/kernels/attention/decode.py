@@ -11,7 +11,7 @@ from castiron.ir.buffers import Role
 from castiron.ir.dtypes import I32
 
 _SPLIT: Blockings = {128: Blocking(16, 128, 4, 1), 256: Blocking(16, 64, 4, 1), 2048: Blocking(16, 32, 4, 1)}
-_UNSPLIT: Blockings = _SPLIT | {128: Blocking(16, 64, 4, 3), 256: Blocking(16, 64, 4, 3)}
+_UNSPLIT: Blockings = {**_SPLIT, 128: Blocking(16, 64, 4, 3), 256: Blocking(16, 64, 4, 3)}
 _MOST_SPANS, _SHORTEST_SPAN, _MERGED_VALUES = 32, 128, 16384
 
 

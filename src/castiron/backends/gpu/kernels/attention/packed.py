@@ -11,6 +11,8 @@ from castiron.backends.gpu.source import tl
 from castiron.ir.dims import Sizes
 from castiron.primitives import SelfAttention
 
+_ROOMY = {512: Blocking(128, 64, 8, 2)}
+
 
 class PackedKernel(Uncached):
     def __init__(self, frame: Frame) -> None:
@@ -19,7 +21,7 @@ class PackedKernel(Uncached):
         super().__init__(frame, node.op, node.inputs, node.outputs[1])
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
-        return self.launch(sizes, self._attend, self.heads.blocking(FORWARD))
+        return self.launch(sizes, self._attend, self.heads.blocking(FORWARD, _ROOMY))
 
     def _attend(self, tasks: Tasks, blocking: Blocking, deal: Deal, unit: int) -> None:
         frame, heads, (size, step, *_), (output, log_sums) = self.frame, self.heads, blocking, self.node.outputs

@@ -12,7 +12,7 @@ from castiron.backends.gpu.source import ceil_div, loop, tl, when
 from castiron.backends.gpu.tile import Rows
 from castiron.ir.dims import Sizes
 
-_PREFILL: Blockings = FORWARD | {128: Blocking(128, 64, 8, 5, 2)}  # Looking up a page takes half of the stages.
+_PREFILL: Blockings = {**FORWARD, 128: Blocking(128, 64, 8, 5, 2)}  # Looking up a page takes half of the stages.
 
 
 class PagedKernel(Skeleton):

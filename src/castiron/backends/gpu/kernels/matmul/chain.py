@@ -16,7 +16,7 @@ from castiron.primitives import Matmul
 
 _WIDEST = 256  # Of the input, and of the results together: a program holds whole rows of both.
 _WEIGHT_BYTES = 2 << 20  # Every program reads all the weights.
-_HELD_VALUES = 2 * 128 * 128  # Weights so few are read once, by programs that stay and loop over the rows.
+_HELD_VALUES = 2 * 128 * 128  # Weights so few are held whole.
 
 
 class Blocking(NamedTuple):
@@ -25,12 +25,12 @@ class Blocking(NamedTuple):
     warps: int
     stages: int
     resident: int = 0
-    crowd: int = 1
 
 
 # By the wider of the input and the results.
-_STREAMING = {128: Blocking(128, 64, 4, 2, crowd=2), 256: Blocking(128, 64, 8, 2)}
-_HOLDING = {64: Blocking(64, 0, 4, 3, 4, 4), 128: Blocking(128, 0, 8, 3, 1)}
+_STREAMING = {128: Blocking(128, 64, 8, 3), 256: Blocking(128, 64, 8, 2)}
+_HOLDING = {64: Blocking(128, 0, 4, 1), 128: Blocking(128, 0, 8, 3, resident=1)}
+_SMALL = Blocking(64, 32, 4, 2)  # For GPUs with less shared memory.
 
 
 def wins(first: Specs, second: Specs) -> bool:
@@ -69,12 +69,13 @@ class ChainKernel(Skeleton):
         holds = values <= _HELD_VALUES and max(widest, hidden * len(first.products)) <= max(_HOLDING)
         table, widest = (_HOLDING, max(widest, hidden * len(first.products))) if holds else (_STREAMING, widest)
         blocking = next(each for most, each in table.items() if widest <= most)
+        blocking = blocking if frame.target.is_roomy else _SMALL
         self._blocking = blocking._replace(hidden=min(blocking.hidden // len(first.products) or hidden, hidden))
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
-        rows, _, warps, stages, resident, crowd = self._blocking
+        rows, _, warps, stages, resident = self._blocking
         tasks = ceil_div(self.rows(self._first.left, sizes), rows)
-        yield Launch.of(self._trace, tasks=tasks, warps=warps, stages=stages, resident=resident, crowd=crowd)
+        yield Launch.of(self._trace, tasks=tasks, warps=warps, stages=stages, resident=resident)
 
     def _whole(self, axis: int) -> Columns:
         return Columns.span(0, _padded(self._widths[axis]), self._widths[axis])
@@ -94,7 +95,7 @@ class ChainKernel(Skeleton):
     def _trace(self, tasks: Tasks) -> None:
         frame, first, second, (height, step, *_) = self.frame, self._first, self._second, self._blocking
         held = self._weights(0) if step >= self._widths[1] else None
-        for task in tasks(**({"num_stages": self._blocking.stages} if held else {})):
+        for task in tasks(**({"num_stages": self._blocking.stages} if self._blocking.resident else {})):
             rows = Rows.span(task * height, height, frame.length(first.left))
             left, tile = frame.load(first.left, Tile(rows, self._whole(0)), self._dtype), Tile(rows, self._whole(2))
             sums = [Variable(tl.zeros(tile.shape, tl.float32)) for _ in second.products]
