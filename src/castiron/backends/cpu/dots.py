@@ -25,7 +25,7 @@ from castiron.backends.cpu.llvm import (
     join,
     maximum,
 )
-from castiron.backends.cpu.vector_math import element_type, evaluate, narrow, widen
+from castiron.backends.cpu.vector_math import element_type, evaluate, narrow_all, widen
 from castiron.formats import BLOCK_FORMATS, q8_0
 from castiron.formats.base import BlockFormat, Field
 from castiron.ir import dtypes
@@ -104,7 +104,7 @@ class PairDot(Dot):
     run, left_bytes, left_dtype = 2, 4, dtypes.BF16
 
     def prepare(self, chunk: Sequence[Value], target: Pointer) -> None:
-        target.store(narrow(self.isa, join(chunk), dtypes.BF16))
+        target.store(narrow_all(self.isa, chunk, dtypes.BF16))
 
     def step(self, tile: Tile, lefts: Sequence[Pointer], right: Pointer, masks: Masks) -> None:
         assert self.isa.dot_bf16

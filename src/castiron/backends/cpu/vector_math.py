@@ -2,10 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from castiron.backends.cpu import llvm
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.llvm import F32, F64, I8, I16, I32, I64, Operand, Type, Value, fma, maximum, minimum, select
+from castiron.backends.cpu.llvm import (
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    Operand,
+    Type,
+    Value,
+    fma,
+    join,
+    maximum,
+    minimum,
+    select,
+)
 from castiron.formats.bf16 import round_to_bf16
 from castiron.ir import dtypes
 from castiron.ir.dtypes import DType
@@ -101,13 +117,29 @@ def element_type(dtype: DType) -> Type:
     return F32 if dtype == dtypes.F32 else I8 if dtype.block > 1 else {1: I8, 2: I16, 4: I32, 8: I64}[dtype.nbytes(1)]
 
 
+@dataclass(frozen=True)
+class _Widened(Value):
+    """Remembers its bf16 bits, so that a copy needs no rounding."""
+
+    stored: Value
+
+
 def widen(isa: Isa, stored: Value, dtype: DType) -> Value:
     if dtype == dtypes.BF16:
-        return (stored.to(I32, signed=False) << 16).view(F32)
+        floats = (stored.to(I32, signed=False) << 16).view(F32)
+        return _Widened(floats.type, floats.name, stored)
     return isa.widen_f16(stored) if dtype == dtypes.F16 else stored
 
 
+def narrow_all(isa: Isa, vectors: Sequence[Value], dtype: DType) -> Value:
+    """As one long vector."""
+    copied = all(isinstance(each, _Widened) for each in vectors)
+    return join([narrow(isa, each, dtype) for each in vectors]) if copied else narrow(isa, join(vectors), dtype)
+
+
 def narrow(isa: Isa, floats: Value, dtype: DType) -> Value:
+    if dtype == dtypes.BF16 and isinstance(floats, _Widened):
+        return floats.stored
     if dtype == dtypes.BF16:
         return isa.round_to_bf16(floats) if isa.round_to_bf16 else evaluate(trace(round_to_bf16, 1), floats)[0].to(I16)
     return isa.round_to_f16(floats) if dtype == dtypes.F16 else floats

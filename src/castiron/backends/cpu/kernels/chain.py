@@ -7,7 +7,7 @@ from castiron.backends.cpu.kernels.matmul import layouts
 from castiron.backends.cpu.kernels.row_program import RowProgram
 from castiron.backends.cpu.kernels.skeleton import Skeleton
 from castiron.backends.cpu.kernels.tile_product import HeldTile
-from castiron.backends.cpu.llvm import F32, Value, ceil_div, loop, minimum, stack
+from castiron.backends.cpu.llvm import F32, I8, Value, ceil_div, loop, minimum, stack
 from castiron.ir.dims import fixed, round_up
 from castiron.ir.graph import Node, Specs
 from castiron.primitives import Matmul
@@ -32,9 +32,12 @@ class _Layer:
         self.tile = HeldTile(frame, self._products[0], self._pitch)
         self._sums = {node.outputs[0]: stack(F32, self.tile.most_rows * self._pitch) for node in self._products}
 
-    def multiply(self, height: Value) -> None:
+    def multiply(self, height: Value, wanted: str, top: Value) -> None:
+        """`wanted` is the matrix whose tile at `top` will be touched next."""
+        form = self._frame.forms[wanted]
+        span = self._frame.row(wanted, top).cast(I8), self.tile.most_rows * form.dtype.nbytes(form.width)
         for node in self._products:
-            self.tile.multiply(height, node.inputs[1], 0, self.width, self._sums[node.outputs[0]])
+            self.tile.multiply(height, node.inputs[1], (0, self.width), self._sums[node.outputs[0]], span)
 
     def results(self, top: Value, row: Value) -> RowProgram:
         given = {name: sums + row * self._pitch for name, sums in self._sums.items()}
@@ -45,16 +48,17 @@ def multiply_twice(frame: Frame) -> None:
     nodes, cut = frame.kernel.nodes, frame.kernel.chained
     first, second = _Layer(frame, nodes[:cut]), _Layer(frame, nodes[cut:])
     rows, tile_rows = frame.length(nodes[cut].outputs[0]), min(first.tile.most_rows, second.tile.most_rows)
+    source = nodes[0].inputs[0]
     for task in frame.tasks(ceil_div(rows, _TASK_TILES * tile_rows)):
         start = task * (_TASK_TILES * tile_rows)
         for top in loop(start, minimum(start + _TASK_TILES * tile_rows, rows), tile_rows):
             height = minimum(rows - top, tile_rows)
             for row in loop(height):
                 first.tile.fill(row, RowProgram(frame, first.prologue, top + row))
-            first.multiply(height)
+            first.multiply(height, source, top + tile_rows)
             for row in loop(height):
                 second.tile.fill(row, first.results(top, row))
-            second.multiply(height)
+            second.multiply(height, frame.kernel.writes[-1], top)
             for row in loop(height):
                 second.results(top, row).store(0, second.width, second.width)
 

@@ -131,7 +131,7 @@ class _Product:
                     with when(finishing):
                         for row in loop(height):
                             self.riders[node].fill(row, RowProgram(frame, [], top + row))
-                        self.riders[node].multiply(height, node.inputs[1], start, stop, results[node.outputs[0]])
+                        self.riders[node].multiply(height, node.inputs[1], (start, stop), results[node.outputs[0]])
                 for node in (each for each in section.products if each not in self.riders):
                     for column in loop(start, stop, panel_rows):
                         panel = frame[node.inputs[1]].cast(I8) + column * column_bytes

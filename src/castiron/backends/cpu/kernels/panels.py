@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from castiron.backends.cpu.dots import BlockPanel
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.llvm import I8, I64, Index, Pointer, Value, ceil_div, first_lanes, loop, minimum, when
+from castiron.backends.cpu.llvm import F32, I8, I64, Index, Pointer, Value, ceil_div, first_lanes, loop, minimum, when
 from castiron.backends.cpu.vector_math import element_type, evaluate, narrow, transpose, widen
 from castiron.formats import BLOCK_FORMATS
+from castiron.ir import dtypes
 from castiron.ir.buffers import Panels
 from castiron.ir.dims import round_up
 from castiron.ir.dtypes import DType
@@ -21,17 +22,26 @@ class Lines(NamedTuple):
     length: Index
     read: Callable[[Value, int, Value], list[Value]]  # (first line, lines, start) to f32. Beyond the edges lie zeros.
     multiple: int = 1  # Of the lines that can be read together.
+    pairs: "Lines | None" = None  # The same bf16 lines, with each two values as the bits of one f32.
 
 
 def row_lines(isa: Isa, start: Pointer, dtype: DType, pitch: Index, rows: Index, columns: Index) -> Lines:
-    def read(first: Value, count: int, column: Value) -> list[Value]:
-        inside, corner = first_lanes(columns - column, isa.lanes), start.cast(element_type(dtype)) + column
+    def load(first: Value, count: int, column: Value, lanes: int) -> list[Value]:
+        inside, corner = first_lanes(columns - column, lanes), start.cast(element_type(dtype)) + column
         lines = [(corner + (first + i) * pitch, first + i < rows) for i in range(count)]
         for line, _ in lines:  # So many streams at once are too much for the hardware.
             (line + 8 * isa.lanes).prefetch()
-        return [widen(isa, line.load(isa.lanes, inside & exists), dtype) for line, exists in lines]
+        return [line.load(lanes, inside & exists) for line, exists in lines]
 
-    return Lines(rows, columns, read)
+    def read(first: Value, count: int, column: Value) -> list[Value]:
+        return [widen(isa, each, dtype) for each in load(first, count, column, isa.lanes)]
+
+    def read_pairs(first: Value, count: int, pair: Value) -> list[Value]:
+        return [each.view(F32) for each in load(first, count, pair * 2, 2 * isa.lanes)]
+
+    return Lines(
+        rows, columns, read, pairs=Lines(rows, ceil_div(columns, 2), read_pairs) if dtype == dtypes.BF16 else None
+    )
 
 
 def panel_step(start: Pointer, dtype: DType, layout: Panels, columns: Index, row: Value, column: Value) -> Pointer:
@@ -87,6 +97,9 @@ class Packer(NamedTuple):
         if self.across:
             for row in loop(0, self._padded_rows(source.length), min(lanes, self.layout.rows)):
                 self._store(row, first, source.number, source.read(first, self._band, row))
+            return
+        if source.pairs and (self.dtype, self.layout.run) == (dtypes.BF16, 2):  # Half as much to turn.
+            self._replace(source=source.pairs, dtype=dtypes.F32, layout=Panels(self.layout.rows, 1)).pack_band(band)
             return
         stride = round_up(self.layout.run, lanes)
         for column in loop(0, source.length, stride):

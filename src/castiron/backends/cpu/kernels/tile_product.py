@@ -15,6 +15,7 @@ from castiron.backends.cpu.llvm import (
     Value,
     ceil_div,
     loop,
+    minimum,
     select,
     specialize,
     stack,
@@ -81,9 +82,19 @@ class HeldTile:
     def fill(self, row: Value, program: RowProgram) -> None:
         self._left.prepare_row(program, self._rows + row * self._left.row_bytes)
 
-    def multiply(self, height: Value, right: str, start: Index, stop: Index, sums: Pointer) -> None:
+    def multiply(
+        self,
+        height: Value,
+        right: str,
+        columns: tuple[Index, Index],
+        sums: Pointer,
+        wanted: tuple[Pointer, Index] | None = None,
+    ) -> None:
+        """Meanwhile it fetches the bytes that are `wanted` next: their start, and their count."""
         dot = self._left.dot
-        steps = ceil_div(fixed(self._left.depth), dot.run)
+        steps, (start, stop) = ceil_div(fixed(self._left.depth), dot.run), columns
+        pace = minimum(ceil_div(wanted[1] * dot.isa.panel_rows, steps * (stop - start)), CACHE_LINE) if wanted else 0
         for column in loop(start, stop, dot.isa.panel_rows):
             panel = self._frame[right].cast(I8) + column * steps * dot.right_bytes
-            self._multiply_tile(self._rows, height, panel, steps, sums + column, BOOL(False), panel, 0)
+            ahead = wanted[0] + (column - start) // dot.isa.panel_rows * steps * pace if wanted else panel
+            self._multiply_tile(self._rows, height, panel, steps, sums + column, BOOL(False), ahead, pace)
