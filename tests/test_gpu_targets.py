@@ -7,18 +7,22 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from judges import BF16, layers, outcome, qkv
 
 import castiron
-from castiron import CastironError
+from castiron import CastironError, ops
 from castiron.backends import Capacity
 from castiron.backends.gpu import executable
 from castiron.backends.gpu.backend import GpuBackend
 from castiron.backends.gpu.kernels.matmul import tilings
 from castiron.backends.gpu.target import Target
 from castiron.backends.host import HostArena
+from castiron.ops import calls
 from castiron.runtime import devices
 
 H100, A100, MI300 = Target(90, 132, 227 << 10), Target(80, 108, 163 << 10), Target("gfx942", 304, 64 << 10)
+RTX4090 = Target(89, 128, 99 << 10)
 
 LLAMA = dict(model_type="llama", vocab_size=4096, hidden_size=512, intermediate_size=2048, num_attention_heads=8)
 LLAMA |= dict(num_key_value_heads=2, num_hidden_layers=1, dtype="bfloat16")
@@ -46,6 +50,9 @@ class Recorder:
 
     def launch(self, calls):
         self.events += ["launch" for _ in calls]
+
+    def template(self, calls):
+        return lambda addresses, stream: None
 
     def record(self, calls):
         return lambda: self.events.append("replay")
@@ -82,6 +89,12 @@ if target.is_nvidia:  # A launch passes five arguments for a descriptor, and two
 """
 
 
+def compile_all(device):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    job = pickle.dumps((device.target, list(device.routines)))
+    subprocess.run([sys.executable, "-c", _COMPILE], input=job, env=environment, check=True)
+
+
 @pytest.mark.parametrize("target", [H100, A100, MI300], ids=lambda target: str(target.architecture))
 def test_every_kind_of_kernel_compiles_and_fits(target, on, folder, monkeypatch):
     device = on(target)
@@ -90,10 +103,24 @@ def test_every_kind_of_kernel_compiles_and_fits(target, on, folder, monkeypatch)
     model.generate([1] * 9, 2, ignore_eos=True)
     castiron.load(folder(LLAMA), "cuda", random_weights=True).generate([1] * 2000, 2, ignore_eos=True)
     castiron.Trainer(folder(GPT2), 8192, device="cuda", random_weights=True).step([[1] * 1024] * 8)
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    job = pickle.dumps((target, list(device.routines)))
     assert len(device.routines) > 50
-    subprocess.run([sys.executable, "-c", _COMPILE], input=job, env=environment, check=True)
+    compile_all(device)
+
+
+@pytest.mark.parametrize("target", [H100, A100, RTX4090, MI300], ids=lambda target: str(target.architecture))
+def test_the_kernels_of_the_operations_compile_and_fit(target, monkeypatch):
+    backend = GpuBackend(device := Recorder(target))
+    monkeypatch.setattr(calls, "backend_for", lambda *_: backend)
+    calls.forget()
+    for widths in [(128, 128, 128), (256, 512, 256)]:
+        ops.mlp(**layers(3, *widths, BF16, "bias1 residual"), activation=torch.sin)
+    outcome(ops.attention, qkv(1, 2, 3, 3, 256, BF16) | dict(dropout_p=0.1, seq_starts=[0, 1], return_randvals=True))
+    ops.attention(**qkv(1, 4, 3, 3, 64, BF16, 1), mask=torch.zeros(3, 3), window=2, alibi_slopes=torch.ones(4))
+    ops.dropout(torch.zeros(3, 3), 0.1)
+    ops.dropout_mask((3, 3), 0.1, packed=True)
+    calls.forget()
+    assert len(device.routines) > 12
+    compile_all(device)
 
 
 def test_a_decode_step_is_one_graph(on, folder):

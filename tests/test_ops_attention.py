@@ -71,6 +71,10 @@ CASES = {
     "open window, heads of 256": qkv(1, 2, 40, 67, 256, BF16, key_heads=1) | dict(window=(None, 7)),
     "one query, padding mask": qkv(2, 4, 1, 131, 128, BF16, key_heads=2)
     | dict(causal=True, mask=torch.arange(131) >= torch.tensor([0, 70]).view(2, 1, 1, 1)),
+    "one query on split keys, window, slopes": qkv(1, 6, 1, 700, 20, key_heads=2)
+    | dict(window=400, alibi_slopes=slopes(6), mask=torch.randn(6, 1, 700), return_lse=True),
+    "one query in many sequences, some blind": qkv(5, 2, 1, 70, 16, F16)
+    | dict(mask=torch.arange(70) < torch.tensor([70, 0, 1, 64, 0]).view(5, 1, 1, 1), return_lse=True),
     "boolean mask, window ahead, dropout": qkv(2, 2, 35, 83, 20)
     | dict(mask=transposed(boolean_mask(35, 83)), window=(0, None), dropout_p=0.2, seed=SEED, return_lse=True),
     "additive mask, grouped, dropout": qkv(2, 2, 45, 71, 12, key_heads=1)

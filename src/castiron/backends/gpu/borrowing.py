@@ -16,17 +16,17 @@ _PLACEHOLDER = 1 << 20  # An address at which a tensor descriptor can be made.
 
 
 class Borrowing:
-    """All the code that any sizes can need is compiled at once: that of each grade, and that of ragged sizes."""
+    """All the code that any sizes can need is compiled at once: that of one row, of ragged sizes and of each grade."""
 
     def __init__(self, device: Device, schedule: Schedule, bounds: Sizes, names: Sequence[str]) -> None:
         self._device, self._names, self._launcher = device, list(names), Launcher(device)
         self._kernels = lower_kernels(device.target, schedule, bounds)
         self._launcher.load(
             launch
-            for size in (1, *OPEN_GRADES)
+            for size in (1, 3, *OPEN_GRADES)
             for lowered in self._kernels
             for launch in lowered.skeleton.launches(dict.fromkeys(lowered.dims, size))
-            if sum(launch.tasks)
+            if launch.tasks
         )
 
     def at(self, sizes: Sizes) -> Run:

@@ -139,5 +139,9 @@ class Softmax:
             weights = tl.where(kept, weights, tl.minimum(fade, 0.0)[:, None])
         self.mixed.value = heads.mix(weights, values, self.mixed.value * fade[:, None])
 
+    def logs(self) -> Value:
+        """[queries, 1], in powers of two."""
+        return (self.peak.value + tl.log2(self.total.value))[:, None]
+
     def result(self, scale: float = 1.0) -> Value:
         return self.mixed.value * (scale / tl.maximum(self.total.value, 1e-30))[:, None]

@@ -12,6 +12,7 @@ from castiron.backends.gpu.kernels.dropout import Key, draw_words, settle, train
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.maths import widen
 from castiron.backends.gpu.source import Index, Value, ceil_div, loop, tl
+from castiron.backends.gpu.tile import Rows
 from castiron.ir.dims import Sizes, round_up
 from castiron.ir.dtypes import FLOATS, I32
 from castiron.primitives import SelfAttention
@@ -130,6 +131,13 @@ class Uncached(Skeleton):
                 scores = tl.where(given.ne(0), scores, -math.inf)
         own, left = tile.query + block.shift - tile.key, block.keys.length - tile.key
         return Sight.of(own, tile.shape, self.op.band, left, tile.transposed).hide(frame.target, scores)
+
+    def finish(self, rows: Rows, head: Value, result: Value, logs: Value) -> None:
+        """Store the forward pass's outputs."""
+        output, log_sums = self.node.outputs
+        self.frame.store(output, self.heads.tile(rows, head), result)
+        if log_sums in self.frame.kernel.writes:
+            tl.store(self.heads.note(log_sums, rows, head), logs * math.log(2), rows.live)
 
     def others(self, block: Block, deal: Deal, step: int) -> Iterator[Value]:
         """A loop over the first positions of the keys that a block of queries sees, or of the queries that see keys."""
