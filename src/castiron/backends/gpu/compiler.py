@@ -1,13 +1,15 @@
 """Turns Triton source into machine code, by way of the cache. With a full cache, Triton is never imported."""
 
 import functools
+import gc
 import hashlib
 import json
 import linecache
 import tempfile
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -58,6 +60,18 @@ def _triton_version() -> str:
     return version("triton")
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Some Pythons fail to parse if a finalizer lets another thread start parsing meanwhile."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
     context = f"{_triton_version()} {target.architecture} {target.shared_bytes} {Binary._fields}"
     keys = {each: hashlib.sha256(f"{context} {each}".encode()).hexdigest()[:32] for each in routines}
@@ -67,6 +81,7 @@ def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
 
         with (
             _COMPILING,
+            _without_collection(),
             tempfile.TemporaryDirectory() as folder,
             triton.knobs.cache.scope(),
             triton.knobs.compilation.scope(),
