@@ -226,7 +226,7 @@ def outcome(function, arguments, device="cpu", frozen=(), summed=False):
 
 def distance(got, want):
     """Equal infinities are no distance apart."""
-    got = got.detach().cpu().double()
+    got, want = got.detach().cpu().double(), want.cpu()
     return (got - want).where(got != want, 0).norm().item()
 
 

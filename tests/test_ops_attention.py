@@ -204,7 +204,7 @@ def test_memory_is_linear_in_the_tokens(device):
 def test_unchecked_starts_that_are_wrong_leave_the_gpu_working(device):
     arguments = CASES["packed pair, sequences with no queries or no keys"]
     wrong = torch.tensor([7, -(10**9), 2 * 10**9, 3, 59, 10**6]).int()
-    outcome(ops.attention, arguments | dict(seq_starts=(wrong, wrong.flip(0))), device)
+    outcome(ops.attention, arguments | dict(seq_starts=(wrong, wrong.flip(0)), return_randvals=False), device)
     check(ops.attention, judges.attention, arguments, device)
 
 

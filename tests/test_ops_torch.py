@@ -213,7 +213,8 @@ def test_a_cuda_graph_reads_its_seed_at_each_replay(device):
 
 @on(REAL_GPU)
 def test_a_cuda_graph_without_a_seed_follows_pytorchs_generator(device):
-    replay = replayable(partial(block_step, moved(block_operands(), device), None))
+    operands = moved(block_operands(), device)
+    replay = replayable(partial(block_step, operands, None))
     torch.manual_seed(1)
     first, second = replay(), replay()
     torch.manual_seed(1)

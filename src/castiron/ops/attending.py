@@ -144,12 +144,17 @@ def _starts(library: Library, seq_starts: Any, q: Data, k: Data) -> dict[str, Da
         raise CastironError("seq_starts must be a pair, the queries' and the keys', as q and k differ in their tokens.")
     for starts, array in zip(pair, (q, k), strict=True):
         if (seen := library.peek(starts)) is not None and array.ndim == 4:
-            whole = isinstance(seen, list) and all(type(each) is int for each in seen)
-            if not whole or seen[:1] != [0] or any(start > end for start, end in pairwise([*seen, array.shape[2]])):
-                raise CastironError(
-                    f"seq_starts must be whole numbers that rise from 0 to at most {array.shape[2]}, not {seen!s:.60}."
-                )
+            _spans(seen, array.shape[2])
     return {name: library.integers(starts, q) for name, starts in zip(_STARTS, pair, strict=True)}
+
+
+def _spans(starts: Any, tokens: int) -> list[tuple[int, int]]:
+    whole = isinstance(starts, list) and all(type(each) is int for each in starts)
+    if not whole or starts[:1] != [0] or any(start > end for start, end in pairwise([*starts, tokens])):
+        raise CastironError(
+            f"seq_starts must be whole numbers that rise from 0 to at most {tokens}, not {starts!s:.60}."
+        )
+    return list(pairwise([*starts, tokens]))
 
 
 def _random_values(library: Library, inputs: Mapping[str, Data], seed: Any, offset: Any) -> Data:
@@ -158,7 +163,7 @@ def _random_values(library: Library, inputs: Mapping[str, Data], seed: Any, offs
         return random_values(library, shape, device, seed, offset)
     values = library.new(shape, "uint16", device)
     values[...] = 0
-    cuts = (pairwise([*inputs[name].tolist(), end]) for name, end in zip(_STARTS, shape[2:], strict=True))
+    cuts = (_spans(inputs[name].tolist(), end) for name, end in zip(_STARTS, shape[2:], strict=True))
     for index, ((top, bottom), (left, right)) in enumerate(zip(*cuts, strict=True)):
         part = random_values(library, (shape[1], bottom - top, right - left), device, seed, offset + index)
         values[0, :, top:bottom, left:right] = part

@@ -72,6 +72,7 @@ def _add_gradient(kind: Any, name: str) -> None:
             if each.requires_grad and name not in job.wanted:
                 raise CastironError(f"{name} requires a gradient, but is not among those that are wanted.")
         remember(ctx, job, tensors, numbers, output)
+        ctx.mark_non_differentiable(*output[len(job.recipe.results) :])
         ctx.others = [[] if isinstance(each, list) and not each else None for each in inputs[1:]]
 
     def backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:

@@ -28,10 +28,10 @@ GENERATOR = _Generator()
 def manual_seed(seed: int) -> None:
     """Start again the masks that operations on NumPy's arrays draw when they are given no seed."""
     with GENERATOR.lock:
-        GENERATOR.seed, GENERATOR.offset = signed("seed", seed), 0
+        GENERATOR.seed, GENERATOR.offset = _signed("seed", seed), 0
 
 
-def signed(name: str, number: Any) -> int:
+def _signed(name: str, number: Any) -> int:
     whole = require_integer(
         name, number.item() if isinstance(number, np.ndarray) and number.size == 1 else number, -(2**63), 2**64 - 1
     )
@@ -50,5 +50,5 @@ def resolve_key(library: Library, device: Any, seed: Any, offset: Any, draws: in
         if library.kind is not np.ndarray and isinstance(given, library.kind):
             tensors[name] = given
         elif given is not None:
-            numbers[index] = signed(name, given)
+            numbers[index] = _signed(name, given)
     return tensors, numbers

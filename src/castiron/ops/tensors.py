@@ -17,9 +17,8 @@ from castiron.ops.calls import Job, describe, execute, require_one_device
 from castiron.ops.layouts import new_strides
 from castiron.ops.library import Data, Facts, Key
 from castiron.ops.recipe import ARGUMENTS, DTYPE_NAMES, DTYPES, Operand, Recipe
-from castiron.ops.seeds import GENERATOR, signed
+from castiron.ops.seeds import GENERATOR
 
-_APART = 0x9E3779B97F4A7C15
 _TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _PLAIN = {Tensor, torch.nn.Parameter}
 _DTYPES = {name: getattr(torch, name) for name in DTYPES}
@@ -33,7 +32,8 @@ class _PyTorch:
     def apply(
         self, recipe: Recipe, inputs: dict[str, Data], numbers: Sequence[int], outs: Mapping[str, Data]
     ) -> Sequence[Data]:
-        inputs = _autocast(inputs)
+        if torch._C._is_any_autocast_enabled():
+            inputs = _autocast(inputs)
         wanted = tuple([name for name, each in inputs.items() if each.requires_grad]) if torch.is_grad_enabled() else ()
         if outs and not wanted and not any(each.requires_grad for each in outs.values()):
             return _write(recipe, inputs, numbers, outs)
@@ -95,8 +95,8 @@ class _PyTorch:
         generator = torch.cuda.default_generators[device.index]
         with GENERATOR.lock:
             generator.set_offset((offset := generator.get_offset()) + round_up(draws, 4))
-        # PyTorch's own kernels use that seed with other counters. Ours must not meet theirs.
-        return {}, [signed("seed", generator.initial_seed() ^ _APART), signed("offset", offset)]
+        # With another seed than PyTorch's own kernels have, so that we never draw the words that they do.
+        return {}, [generator.initial_seed() - 2**63, offset]
 
     def own_seed(self) -> int:
         return torch.initial_seed()

@@ -89,7 +89,6 @@ class CudaDevice:
         launches, turn = [call.function.template(call, holes) for call, holes in calls], threading.Lock()
 
         def run(addresses: Sequence[int], stream: int) -> None:
-            self._stream.enter()
             with turn:
                 for launch in launches:
                     launch(addresses, stream)

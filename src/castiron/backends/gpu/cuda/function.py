@@ -30,7 +30,7 @@ class Function:
         self.handle, self._binary = check(cu.cuModuleGetFunction(module, ENTRY.encode())), binary
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cu.cuFuncSetAttribute(self.handle, limit, binary.shared_bytes))
-        self._threads = 32 * routine.warps
+        self._threads, self._enter = 32 * routine.warps, stream.enter
         sizes = [(_MAP_WORDS, 1, 1, 1, 1) if "<" in kind else (1,) for kind in routine.types]
         self._starts = list(accumulate(map(sum, sizes), initial=0))  # Of each argument.
         self._offsets = 8 * np.array(list(accumulate([*chain.from_iterable(sizes), 1], initial=0)))
@@ -67,11 +67,13 @@ class Function:
             for start, index in plain:
                 words[start] = addresses[index]
             for place, index, matrix in matrices:
+                self._enter()
                 words[self._starts[place] : self._starts[place + 1]] = self._words(
                     place, Matrix(addresses[index], *matrix[1:])
                 )
-            if (status := cu.cuLaunchKernelEx(config, self.handle, parameters.address, 0))[0]:
-                check(status)
+            if cu.cuLaunchKernelEx(config, self.handle, parameters.address, 0)[0]:
+                self._enter()  # The GPU is nearly always the thread's own already.
+                check(cu.cuLaunchKernelEx(config, self.handle, parameters.address, 0))
 
         return launch
 

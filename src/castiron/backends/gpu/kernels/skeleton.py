@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from castiron.backends.gpu.frame import Frame, Launch
 from castiron.ir.dims import Extent, Sizes, fixed, substitute
 
-OPEN_GRADES = 32, 256, 2048, 16384  # Sizes with no bound run the code for the first that holds them, or for the last.
+# Sizes with no bound run the code for the first of these that holds them, or for the last.
+OPEN_GRADES = 32, 128, 512, 2048, 16384
 
 
 class Skeleton(ABC):

@@ -85,7 +85,7 @@ _SHAPES = (
 _LONG = (
     90 << 20
 )  # Multiplications on one processor, from which resident programs and the copy engine repay their start.
-_WIDE_DEPTH, _WIDE_SPLITS = 64, (2, 3, 4, 6, 8)
+_WIDE_DEPTH, _WIDE_SPLITS = 64, (2, 3, 4, 6, 8, 16, 32)
 _TILE_OVERHEAD = 256  # Starting and ending a tile takes as long as this much more depth.
 # In multiplications on one processor: a partial sum's trip through memory, and the launch that adds them.
 _PARTIAL_COST, _LAUNCH_COST = 3, 4 << 20
@@ -130,7 +130,7 @@ def _cost(target: Target, problems: Sequence[Problem], shape: _Shape, tilings: t
 
 
 _STAGE_VALUES, _THIN_STAGES, _DEEPEST_STEP, _SHALLOWEST_SPLIT = 12288, 4, 256, 512
-_BUSY_ENOUGH, _SPLIT_SPEED = 0.9, 0.9
+_BUSY_ENOUGH, _SPLIT_SPEED, _VERY_DEEP = 0.9, 0.9, 16384
 
 
 def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
@@ -151,7 +151,8 @@ def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
     widths = (64, 32, 16) if max(each.rows for each in problems) <= 16 else (64, 32)
     deepest = max(each.depth for each in problems)
     options = [(widest, 1) for widest in widths]
-    options += [(THIN, splits) for splits in (2, 4, 8, 16, 32) if deepest // splits >= _SHALLOWEST_SPLIT]
+    options += [(THIN, splits) for splits in (2, 4, 8, 16) if deepest // splits >= _SHALLOWEST_SPLIT]
+    options += [(THIN, splits) for splits in (32, 64, 128) if deepest >= _VERY_DEEP]
     return Choice(
         max((tuple(tiling(each, *option) for each in problems) for option in options), key=speed), 4, _THIN_STAGES
     )
