@@ -27,12 +27,18 @@ def main() -> None:
     device = first.parse_known_args()[0].device
     tables = sections(device)
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ops", description=__doc__, parents=[first])
+    parser.add_argument(
+        "--autograd-thread",
+        action="store_true",
+        help="hand each backward pass to PyTorch's thread for the GPU, which a model pays for once in all its layers",
+    )
     options = arguments.parse(parser, [*(case for table in tables for case in table.cases), *TINY], PEERS)
 
     if device == "cuda":
         _fill_kernel_cache(options.cases)
         print(torch.cuda.get_device_name(), end="; ")
     torch.set_num_threads(options.threads)
+    torch.autograd.set_multithreading_enabled(options.autograd_thread)
     print_conditions({"castiron": _our_version(), "torch": torch.__version__}, options.threads, options.rounds)
     print(
         "Median milliseconds. A ratio is the median over the rounds of our speed divided by the peer's: above 1,"

@@ -1,5 +1,6 @@
 """What a call on tensors keeps for its backward pass, and that pass."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ Runner = Callable[[Job, Sequence[Tensor], Sequence[int]], Sequence[Tensor]]
 
 # Backward needs only the shapes of these. Keeping them would hold memory, and forbid changing them in place.
 _UNREAD = {"x", "residual"}
+_BROADCAST = {"mask", "residual", "residual1"}
 
 
 def remember(ctx: Any, job: Job, tensors: Sequence[Tensor], numbers: Sequence[int], outputs: Sequence[Tensor]) -> None:
@@ -28,27 +30,31 @@ def remember(ctx: Any, job: Job, tensors: Sequence[Tensor], numbers: Sequence[in
     ctx.save_for_backward(*tensors, *(outputs if type(job.recipe) is Attention else outputs[count:]))
 
 
+@functools.lru_cache(1024)
+def _backward_job(job: Job, kept: int, second: bool) -> Job:
+    """It takes what was kept, then the first result's gradient once for each use, then any of the second's."""
+    results, names = job.recipe.results, [name for name in job.names if name not in _UNREAD]
+    names += results if type(job.recipe) is Attention else ()
+    names += map(saved, range(kept - len(names)))
+    names += [*(name for name in job.names if name in _UNREAD), *map(gradient_of, results[: 1 + second])]
+    return Job(job.recipe, tuple(names), job.wanted, backward=True)
+
+
 def differentiate(run: Runner, ctx: Any, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Gives each input's gradient."""
     (job, numbers, shapes, result_form), kept = ctx.call, ctx.saved_tensors
-    results = job.recipe.results
-    reached = {gradient_of(name): each for name, each in zip(results, incoming, strict=False) if each is not None}
-    if not reached:
+    first, second = incoming[0], [each for each in incoming[1 : len(job.recipe.results)] if each is not None]
+    if first is None and not second:
         return [None] * len(job.names)
-    names = [name for name in job.names if name not in _UNREAD]
-    names += results if type(job.recipe) is Attention else ()
-    names += map(saved, range(len(kept) - len(names)))
-    if (first := incoming[0]) is None:
-        first = next(iter(reached.values())).new_zeros(result_form[0], dtype=result_form[1])
-    stand_ins = dict.fromkeys([gradient_of("result"), *shapes], first)
-    given = dict(zip(names, kept, strict=True)) | reached | stand_ins
-    gradients = run(Job(job.recipe, tuple(given), job.wanted, backward=True), list(given.values()), numbers)
-    found = dict(zip(job.wanted, gradients, strict=True))
-    return [_summed(found[name], shapes.get(name, given[name].shape)) if name in found else None for name in job.names]
-
-
-def _summed(gradient: Tensor, shape: torch.Size) -> Tensor:
-    return gradient if gradient.shape == shape else gradient.sum_to_size(shape)
+    if first is None:
+        first = second[0].new_zeros(result_form[0], dtype=result_form[1])
+    backward, tensors = _backward_job(job, len(kept), bool(second)), [*kept, *[first] * (len(shapes) + 1), *second]
+    found = dict(zip(job.wanted, run(backward, tensors, numbers), strict=True))
+    for name in _BROADCAST.intersection(found):
+        found[name] = found[name].sum_to_size(
+            shapes[name] if name in shapes else kept[backward.names.index(name)].shape
+        )
+    return list(map(found.get, job.names))
 
 
 class Eager(torch.autograd.Function):

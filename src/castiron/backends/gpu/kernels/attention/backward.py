@@ -34,9 +34,19 @@ _KEYS: Blockings = {
     512: Blocking(32, 32, 8, 2),
     2048: Blocking(32, 16, 8, 1),
 }
-_ROOMY_QUERIES = {512: Blocking(128, 32, 8, 2)}
-_ROOMY_KEYS = {256: Blocking(64, 64, 4, 2, 2), 512: Blocking(64, 64, 8, 2)}
-_ROOMY_DRAWING_KEYS = {256: Blocking(128, 64, 8, 3), 512: Blocking(64, 32, 8, 3)}  # Dropout takes registers.
+_ROOMY_QUERIES = {
+    (16, 256): Blocking(128, 32, 8, 2),
+    (32, 64): Blocking(64, 64, 4, 1),
+    (32, 128): Blocking(64, 32, 4, 1),
+}
+_ROOMY_KEYS = {
+    (16, 128): Blocking(64, 64, 4, 2, 2),
+    (16, 256): Blocking(64, 64, 8, 2),
+    (32, 64): Blocking(64, 32, 4, 1),
+    (32, 128): Blocking(64, 16, 4, 1),
+}
+# Dropout takes registers.
+_ROOMY_DRAWING_KEYS = _ROOMY_KEYS | {(16, 128): Blocking(128, 64, 8, 3), (16, 256): Blocking(64, 32, 8, 3)}
 
 
 class BackwardKernel(Uncached):

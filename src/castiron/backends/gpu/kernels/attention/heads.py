@@ -11,7 +11,7 @@ from castiron.backends.gpu.maths import dot, narrow
 from castiron.backends.gpu.source import Index, Value, Variable, both, power_of_two, tl, when
 from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Columns, Rows, Tile
-from castiron.ir.dtypes import F32, DType
+from castiron.ir.dtypes import DType
 from castiron.primitives import CAUSAL, LOWEST, Band
 
 
@@ -27,6 +27,7 @@ class Blocking(NamedTuple):
 
 
 Blockings = Mapping[int, Blocking]  # By the most bytes in a head.
+Roomy = Mapping[tuple[int, int], Blocking]  # Better ones for GPUs with room, by a value's bits and a head's size.
 FORWARD: Blockings = {
     128: Blocking(64, 64, 4, 3, 3),
     256: Blocking(128, 64, 8, 3),
@@ -48,11 +49,12 @@ class Heads:
     def padded(self) -> int:
         return max(power_of_two(self.size), 16)
 
-    def blocking(self, table: Blockings, roomy: Blockings | None = None) -> Blocking:
-        """Products in f32 hold several copies of each factor. `roomy` is for 16 bits and the most shared memory."""
-        weight = self.padded * self.dtype.item.itemsize**2 // 2
-        if roomy and weight in roomy and self.frame.target.is_roomy and self.dtype != F32:
-            return roomy[weight]
+    def blocking(self, table: Blockings, roomy: Roomy | None = None) -> Blocking:
+        """Products in f32 hold several copies of each factor."""
+        size = self.dtype.nbytes(1)
+        if roomy and self.frame.target.is_roomy and (8 * size, self.padded) in roomy:
+            return roomy[8 * size, self.padded]
+        weight = self.padded * size**2 // 2
         return next((each for most, each in table.items() if weight <= most), table[max(table)])
 
     def tile(self, rows: Rows, head: Index) -> Tile:

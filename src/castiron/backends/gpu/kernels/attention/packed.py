@@ -12,7 +12,7 @@ from castiron.backends.gpu.source import tl
 from castiron.ir.dims import Sizes
 from castiron.primitives import SelfAttention
 
-_ROOMY = {512: Blocking(128, 64, 8, 2)}
+_ROOMY = {(16, 256): Blocking(128, 64, 8, 2), (32, 64): Blocking(64, 32, 4, 1), (32, 128): Blocking(64, 32, 4, 1)}
 
 
 class PackedKernel(Uncached):
