@@ -10,7 +10,7 @@ from castiron.ir import formula, functions
 from castiron.ir.buffers import BufferSpec, Mode, Panels, Role, Scope, instantiate
 from castiron.ir.derivative import derivative
 from castiron.ir.dims import Dim, substitute, symbols
-from castiron.ir.dtypes import BF16, F32
+from castiron.ir.dtypes import BF16, F32, I32
 from castiron.ir.formula import NUMPY, trace
 from castiron.ir.graph import Graph, GraphError, Node
 from castiron.ir.philox import philox
@@ -110,7 +110,7 @@ def respec(name, **changes):
         (lambda graph: graph.nodes.pop(), "nothing writes the output"),
         (lambda graph: graph.declare([graph.buffers["x"]]), "declared twice"),
         (respec("w", shape=(32, 16)), "equal depths"),
-        (respec("z", dtype=BF16), "relu gives"),
+        (respec("z", dtype=I32), "relu gives"),
         (respec("w", alias_of="x"), "an alias must match"),
         (respec("w", alias_of="nothing"), "has no target"),
         (respec("w", alias_of="w"), "circle"),

@@ -38,7 +38,7 @@ def test_guard_mode_names_the_kernel_that_trespassed(monkeypatch, stray, message
 
     def faulty(self, sizes, kernels):
         run(self, sizes, kernels)
-        self._arena.read(range(compiled.plan.total_bytes))[where] = 0xFF if isinstance(where, slice) else 1
+        self._owner.read(range(compiled.plan.total_bytes))[where] = 0xFF if isinstance(where, slice) else 1
 
     monkeypatch.setattr(reference.Interpreter, "run", faulty)
     with pytest.raises(GuardError, match=rf"Kernel 0 \(node5_0\) {message}"):
@@ -49,7 +49,7 @@ def test_guard_mode_catches_a_plan_that_frees_a_buffer_too_early(llama):
     model = castiron.load(llama, guard=True)
     residual = model.plan.layers[0].residual1
     model.plan.buffers[residual.name] = residual._replace(last_use=residual.first_use)
-    with pytest.raises(GuardError, match=r"\(layers.0.mlp_act_out\) left NaN"):
+    with pytest.raises(GuardError, match=r"\(layers.0.residual2\) left NaN"):
         model.logits([1, 2, 3])
 
 

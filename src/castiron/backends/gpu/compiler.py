@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from castiron.backends import kernel_cache
 from castiron.backends.gpu.frame import Code, trace_code
-from castiron.backends.gpu.source import ENTRY
+from castiron.backends.gpu.source import ENTRY, STAGES
 from castiron.backends.gpu.target import Target
 from castiron.errors import CastironError
 from castiron.machine import default_threads
@@ -44,7 +44,7 @@ class Routine(NamedTuple):
 
         name = f"<castiron {hashlib.sha256(self.source.encode()).hexdigest()[:16]}>"
         linecache.cache[name] = len(self.source), None, self.source.splitlines(keepends=True), name  # Triton reads it.
-        scope = {"tl": triton.language, "__name__": "castiron"}
+        scope = {"tl": triton.language, "__name__": "castiron", STAGES: triton.language.constexpr(self.stages)}
         exec(compile(self.source, name, "exec"), scope)
         return triton.jit(scope[ENTRY])
 

@@ -78,7 +78,7 @@ def trace_code(code: Code, target: Target) -> Body:
 
 
 def _tasks(code: Code, before: Index, count: Value) -> Tasks:
-    def tasks(**hints: int) -> Iterator[Value]:
+    def tasks(**hints: int | str) -> Iterator[Value]:
         program, programs = tl.program_id(0), tl.num_programs(0)
         if code.resident:  # The turns go on from where the last phase left off.
             yield from loop((program + programs - before % programs) % programs, count, programs, **hints)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 ENTRY = "kernel"
+STAGES = "stages"  # A constant that any kernel may name: the depth of pipeline that it is compiled with.
 
 
 @dataclass
@@ -164,7 +165,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
         going.value = condition()
 
 
-def loop(start: Index, stop: Index, step: Index = 1, **hints: int) -> Iterator[Value]:
+def loop(start: Index, stop: Index, step: Index = 1, **hints: int | str) -> Iterator[Value]:
     """The body of `for i in loop(...)` is traced once. `hints` are those of `tl.range`."""
     index, options = _BODY.get().fresh(), "".join(f", {name}={value}" for name, value in hints.items())
     with _block(f"for {index} in tl.range({start}, {stop}, {step}{options})"):

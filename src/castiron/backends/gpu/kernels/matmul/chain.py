@@ -7,7 +7,7 @@ from castiron.backends.gpu.frame import Frame, Launch, Tasks
 from castiron.backends.gpu.kernels.row_program import RowProgram
 from castiron.backends.gpu.kernels.skeleton import Skeleton
 from castiron.backends.gpu.maths import dot, narrow
-from castiron.backends.gpu.source import Index, Value, Variable, ceil_div, loop, power_of_two, tl
+from castiron.backends.gpu.source import STAGES, Index, Value, Variable, ceil_div, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.ir.dims import Sizes, fixed
 from castiron.ir.dtypes import F32
@@ -95,7 +95,7 @@ class ChainKernel(Skeleton):
     def _trace(self, tasks: Tasks) -> None:
         frame, first, second, (height, step, *_) = self.frame, self._first, self._second, self._blocking
         held = self._weights(0) if step >= self._widths[1] else None
-        for task in tasks(**({"num_stages": self._blocking.stages} if self._blocking.resident else {})):
+        for task in tasks(**({"num_stages": STAGES} if self._blocking.resident else {})):
             rows = Rows.span(task * height, height, frame.length(first.left))
             left, tile = frame.load(first.left, Tile(rows, self._whole(0)), self._dtype), Tile(rows, self._whole(2))
             sums = [Variable(tl.zeros(tile.shape, tl.float32)) for _ in second.products]
