@@ -19,11 +19,13 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.ops
 
 # These need a GPU. The first needs a CUDA build of PyTorch too, and the second the CUDA toolkit.
 bench-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu.speed
 	$(BIN)/python -m benchmarks.gpu.accuracy
+	$(BIN)/python -m benchmarks.ops --device cuda
 
 sanitize: .venv/installed
 	for tool in memcheck racecheck; do \
