@@ -1,50 +1,14 @@
-"""Tensors in safetensors files: listed from the headers, mapped on demand."""
+"""Tensors in safetensors files: listed from the headers."""
 
 import json
-import math
-import mmap
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from castiron.checkpoints.layout import INDEX_FILE, SINGLE_FILE, has_weights, no_weights, read_index
+from castiron.checkpoints.tensor import StoredTensor
 from castiron.errors import CastironError
-
-_ITEMS = {"f32": "<f4", "f16": "<f2", "bf16": "<u2"}
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    path: Path
-    offset: int
-
-    def map(self) -> np.ndarray:
-        """A read-only view of the file, with bf16 as its bits. The pages leave the process with the last view."""
-        if self.dtype not in _ITEMS:
-            raise CastironError(
-                f"Tensor {self.name} in {self.path} is stored as {self.dtype}. Use an f32, f16 or bf16 checkpoint."
-            )
-        item = np.dtype(_ITEMS[self.dtype])
-        return np.frombuffer(self._map_bytes(item.itemsize * math.prod(self.shape)), item).reshape(self.shape)
-
-    def _map_bytes(self, size: int) -> memoryview:
-        if size == 0:  # To mmap, a length of zero means the whole file.
-            return memoryview(b"")
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        try:
-            with self.path.open("rb") as file:
-                pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=self.offset - lead)
-        except (OSError, ValueError) as error:
-            raise CastironError(
-                f"Cannot map tensor {self.name} from {self.path} ({error}). If the file changed, load the model again."
-            ) from error
-        return memoryview(pages)[lead:]
 
 
 def read_tensors(folder: Path) -> dict[str, StoredTensor]:
