@@ -1,5 +1,6 @@
 """A folder's tokenizer files, combined as transformers combines them."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +13,22 @@ from tokenizers import AddedToken
 from castiron.checkpoints import read_json
 from castiron.errors import CastironError
 
+# Not a setting of transformers. It keeps a GGUF file's end tokens in folders that have no generation config.
+END_IDS_SETTING = "end_token_ids"
+
 
 @dataclass(frozen=True)
 class TokenizerFiles:
     backend: tokenizers.Tokenizer
     named_tokens: dict[str, str]  # Such as "eos_token": "</s>".
     chat_template: str | None
+    end_ids: frozenset[int]  # Those that end a turn, beside EOS.
+
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        """What encoding puts before a text and after it."""
+        encoding = self.backend.encode("a")
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
@@ -37,7 +48,8 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         _follow_llama_spacing(backend, config)
         _add_configured_tokens(backend, config, named_tokens)
         chat_template = _chat_template(folder, config)
-    return TokenizerFiles(backend, _implied_tokens(folder, backend, config) | named_tokens, chat_template)
+        end_ids = frozenset(map(operator.index, config.get(END_IDS_SETTING, ())))
+    return TokenizerFiles(backend, _implied_tokens(folder, backend, config) | named_tokens, chat_template, end_ids)
 
 
 @contextmanager

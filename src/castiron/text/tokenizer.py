@@ -9,24 +9,24 @@ from pathlib import Path
 from castiron.errors import CastironError
 from castiron.text.aliases import SpecialAliases
 from castiron.text.chat import ChatEncoder, EncodedChat, Message, RenderedChat
-from castiron.text.files import read_tokenizer_files
+from castiron.text.sources import read_tokenizer
 from castiron.text.unicode import require_text
 
 
 class Tokenizer:
-    """The tokenizer that a folder describes. No call changes its settings, so threads may share it."""
+    """The tokenizer that a folder or a GGUF file describes. No call changes its settings, so threads may share it."""
 
-    def __init__(self, folder: Path, now: datetime | None = None) -> None:
+    def __init__(self, path: Path, now: datetime | None = None) -> None:
         """`now` stops the clock for chat templates that write the date."""
-        self._folder, self._now = folder, now
-        self._files = read_tokenizer_files(folder)
+        self._path, self._now = path, now
+        self._files = read_tokenizer(path)
         self._backend = self._files.backend
         added = self._backend.get_added_tokens_decoder()
-        eos_id = self._named_id("eos_token")
 
         self.size: int = self._find_size(max(added, default=-1))
         self.special_ids: frozenset[int] = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.end_ids: frozenset[int] = frozenset(() if eos_id is None else (eos_id,))
+        self.eos_id: int | None = self._named_id("eos_token")
+        self.end_ids: frozenset[int] = self._files.end_ids.union(() if self.eos_id is None else (self.eos_id,))
         self.bos_id: int | None = self._named_id("bos_token")
         self.has_chat_template: bool = bool(self._files.chat_template)
 
@@ -69,9 +69,7 @@ class Tokenizer:
     @cached_property
     def added_ids(self) -> tuple[list[int], list[int]]:
         """What `encode` puts before a text and after it."""
-        encoding = self._backend.encode("a")
-        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+        return self._files.added_ids()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -88,7 +86,7 @@ class Tokenizer:
     def _chat(self) -> ChatEncoder:
         if not self._files.chat_template:
             raise CastironError(
-                f"{self._folder} has no default chat template. Give a plain prompt, or use an instruction-tuned model."
+                f"{self._path} has no default chat template. Give a plain prompt, or use an instruction-tuned model."
             )
         return ChatEncoder(self._aliases, self._files.chat_template, self._files.named_tokens, self._now)
 
