@@ -43,6 +43,16 @@ from castiron.runtime.program import Program
 
 ROWS, SEQUENCES = Dim("rows"), Dim("sequences")
 TOLERANCES = {"f32": 2e-6, "f16": 2e-6, "bf16": 6e-3, "q8_0": 1.2e-2}
+BLOCKS = [dtype.name for dtype in formats.BLOCK_FORMATS]
+
+
+def random_blocks(name, shape, random):
+    """Every bit is random, except that the f16s are modest."""
+    dtype = formats.WEIGHT_DTYPES[name]
+    blocks = random.integers(256, size=(shape[0], dtype.nbytes(shape[1])), dtype=np.uint8).view(dtype.item)
+    for half in (each for each in dtype.item.names if dtype.item[each] == np.float16):
+        blocks[half] = random.uniform(0.5, 1, blocks.shape) * random.choice([-1, 1], blocks.shape) / dtype.block
+    return blocks
 
 
 @dataclass
@@ -136,6 +146,20 @@ def gather(dtype, width, source="f32", transposed=False):
 def matmul(dtype, depth, columns, counts=(1, 2, 5, 7, 13, 301), precise=False):
     case = Case(1e-4 if precise else TOLERANCES[dtype])
     case.apply(Matmul(precise), case.rows("x", depth, counts), case.weight((columns, depth), dtype), output=True)
+    return case
+
+
+def stored_blocks(dtype, depth=768):
+    """Every use of a file's blocks: look-up, products of one row and of more, a head, and an input's gradient."""
+    case, counts = Case(TOLERANCES["q8_0"]), (1, 7, 80)
+    x, incoming = case.rows("x", depth, counts), case.rows("incoming", 45, counts)
+    weight = case.weight((45, depth), dtype, random_blocks(dtype, (45, depth), case.random))
+    for step, count in zip(case.steps, counts, strict=True):
+        step["ids"] = case.random.integers(45, size=count)
+    case.apply(Gather(), weight, case.declare("ids", Role.INPUT, (ROWS,), I32), output=True)
+    for precise in (False, True):
+        case.apply(Matmul(precise), x, weight, output=True)
+    case.apply(Matmul(), incoming, case.apply(Pack(BF16, transposed=True), weight), output=True)
     return case
 
 
@@ -358,6 +382,9 @@ CASES = [
     (matmul, "q8_0", 6432, 40, (1, 130)),
     (matmul, "q8_0", 96, 77, (1, 8), True),
     (largest_codes,),
+    (gather, "q4_0", 96),
+    *((stored_blocks, dtype) for dtype in BLOCKS),
+    (stored_blocks, "q5_0", 96),
     *((gated_mlp, dtype) for dtype in ("f32", "bf16", "q8_0")),
     (attention, "f32", 6, 2, 24),
     (attention, "bf16", 7, 1, 64),

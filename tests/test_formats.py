@@ -1,21 +1,30 @@
 import gguf
 import ml_dtypes
 import numpy as np
+import pytest
+from cases import BLOCKS, random_blocks
 
 from castiron import formats
 from castiron.ir.dtypes import BF16
 
-Q8_0 = formats.WEIGHT_DTYPES["q8_0"]
 
-
-def test_q8_0_is_ggufs_byte_for_byte():
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_quantising_is_ggufs_byte_for_byte(name):
     values = np.random.default_rng(0).standard_normal((50, 96), np.float32)
     values[0] = 0
-    values[1, :32] = [127, *np.arange(-15, 16) + 0.5]  # Ties go away from zero.
-    theirs = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
-    ours = formats.encode(values, Q8_0)
-    assert ours.tobytes() == theirs.tobytes()
-    assert np.array_equal(formats.decode(ours), gguf.dequantize(theirs, gguf.GGMLQuantizationType.Q8_0))
+    values[1, :32] = [127, *np.arange(-15, 16) + 0.5]  # Ties.
+    values[2, :2] = 9, -9
+    theirs = gguf.quantize(values, gguf.GGMLQuantizationType[name.upper()])
+    assert formats.encode(values, formats.WEIGHT_DTYPES[name]).tobytes() == theirs.tobytes()
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_every_format_decodes_as_gguf_does_and_keeps_its_size(name):
+    blocks = random_blocks(name, (2100, 512), np.random.default_rng(0))
+    theirs = gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType[name.upper()])
+    assert np.array_equal(formats.decode(blocks), theirs)
+    format = formats.BLOCK_FORMATS[formats.dtype_of(blocks)]
+    assert sum(field.kind.itemsize for field, _ in format.arranged) == blocks.itemsize
 
 
 def test_bf16_rounds_to_nearest_even_and_keeps_nan():

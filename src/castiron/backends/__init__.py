@@ -67,7 +67,10 @@ class Executable(Protocol):
     """A schedule's kernels, tied to one arena."""
 
     def store(self, name: str, values: Array, first_row: int) -> None:
-        """Convert rows of a weight to its type and layout. `first_row` is a multiple of `ROW_MULTIPLE`."""
+        """Convert rows of a weight to its type and layout. `first_row` is a multiple of `ROW_MULTIPLE`.
+
+        Values that are in a block format must be in the weight's own.
+        """
 
     def run(self, sizes: Sizes, kernels: range) -> None:
         """Run these kernels. Sizes that are left out keep their last values, at first their bounds."""

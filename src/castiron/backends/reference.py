@@ -69,9 +69,7 @@ class Interpreter(HostExecutable):
         return self._view(name) if self._specs[name].dtype in INTEGERS else formats.decode(self._view(name))
 
     def store(self, name: str, values: Array, first_row: int) -> None:
-        self._view(name)[first_row : first_row + len(values)] = formats.encode(
-            formats.decode(values), self._specs[name].dtype
-        )
+        self._view(name)[first_row : first_row + len(values)] = formats.converted(values, self._specs[name].dtype)
 
     def run(self, sizes: Sizes, kernels: range) -> None:
         self._sizes.update(sizes)

@@ -2,14 +2,17 @@
 
 import numpy as np
 
-from castiron.formats import q8_0
+from castiron.formats import iq4_nl, q4_0, q4_1, q4_k, q5_0, q5_1, q5_k, q6_k, q8_0
 from castiron.formats.base import BlockFormat
 from castiron.formats.bf16 import round_to_bf16
 from castiron.ir.dtypes import BF16, F16, F32, I32, Array, DType
 from castiron.ir.formula import NUMPY, trace
 
-BLOCK_FORMATS: dict[DType, BlockFormat] = {each.dtype: each for each in [q8_0.FORMAT]}
+BLOCK_FORMATS: dict[DType, BlockFormat] = {
+    each.FORMAT.dtype: each.FORMAT for each in (q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl)
+}
 WEIGHT_DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in [F32, BF16, F16, *BLOCK_FORMATS]}
+CONVERSIONS = {name: each for name, each in WEIGHT_DTYPES.items() if each.block == 1 or BLOCK_FORMATS[each].encode}
 _STORED_AS = {dtype.item: dtype for dtype in [I32, *WEIGHT_DTYPES.values()]}
 
 

@@ -2,10 +2,8 @@
 
 from functools import reduce
 
-import numpy as np
-
-from castiron.formats.base import BlockFormat, join_bytes
-from castiron.ir.dtypes import DType
+from castiron.formats.base import HALF, WORD, BlockFormat, Group
+from castiron.formats.codes import EACH_BYTE, join_bytes
 from castiron.ir.formula import Expr, bits_of, from_bits, maximum, to_float, to_word, where
 
 
@@ -30,9 +28,20 @@ def _encode(*values: Expr) -> list[Expr]:
     return [scale, *join_bytes([_round_half_away(value * inverse) for value in values])]
 
 
-def _unpack(scale: Expr, *words: Expr) -> list[Expr]:
-    return [scale, *words]
+def _arrange(scale: Expr, *words: Expr) -> list[Expr]:
+    return [*(word ^ 128 * EACH_BYTE for word in words), scale]
 
 
-_BLOCK = np.dtype([("scale", "<f2"), *((f"codes{i}", "<u4") for i in range(8))])
-FORMAT = BlockFormat(DType("q8_0", _BLOCK, block=32), _encode, _unpack)
+def _unpack(_: Expr, *fields: Expr) -> Group:
+    return Group(fields[:8], fields[8:])
+
+
+FORMAT = BlockFormat(
+    name="q8_0",
+    zero=128,
+    stored=[HALF, *[WORD] * 8],
+    own=[*[WORD] * 8, HALF],
+    arrange=_arrange,
+    unpack=_unpack,
+    encode=_encode,
+)

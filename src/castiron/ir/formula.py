@@ -96,6 +96,7 @@ to_word = _function("to_word")  # Truncates a float to a signed integer.
 to_float = _function("to_float")  # Of a word taken as signed.
 bits_of, from_bits = _function("bits_of"), _function("from_bits")  # A float as a word, and back.
 high_product = _function("high_product")  # The upper half of two words' unsigned product.
+look_up = _function("look_up")  # Each byte of a word picks one of sixteen constant bytes.
 
 
 def trace_anew(function: Callable[..., Term | Sequence[Term]], arity: int) -> Formula:
@@ -152,5 +153,6 @@ NUMPY: Operations = {
     "to_float": lambda word: word.view(np.int32).astype(np.float32),
     "bits_of": lambda x: x.view(np.uint32),
     "from_bits": lambda word: word.view(np.float32),
+    "look_up": lambda word, table: np.frombuffer(table, np.uint8)[word.view(np.uint8)].view(np.uint32),
     "high_product": lambda a, b: (np.uint64(a) * np.uint64(b) >> 32).astype(np.uint32),
 }

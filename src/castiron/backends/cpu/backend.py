@@ -1,5 +1,6 @@
 """Lowers a schedule to native routines, and runs them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from castiron.backends.cpu.team import Job, Team
 from castiron.backends.host import HostBackend, HostExecutable
 from castiron.backends.signature import Signature
 from castiron.ir.buffers import BufferSpec, Role
-from castiron.ir.dims import Sizes
+from castiron.ir.dims import Sizes, concrete
 from castiron.ir.dtypes import Array, DType
 from castiron.ir.graph import Graph, Specs
 from castiron.ir.schedule import Schedule
@@ -111,7 +112,7 @@ class NativeProgram(HostExecutable):
 
     def store(self, name: str, values: Array, first_row: int) -> None:
         spec = self._specs[name]
-        offset = self._offsets[name] + spec.dtype.nbytes(first_row * values[0].size)
+        offset = self._offsets[name] + spec.dtype.nbytes(first_row * math.prod(concrete(spec.shape[1:], {})))
         if spec.layout is None:
             self._arena.write(offset, formats.converted(values, spec.dtype))
             return

@@ -6,16 +6,16 @@ the same bits.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
+from castiron.backends.cpu.blocks import BlockPanel
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.llvm import (
     CACHE_LINE,
     F32,
     I8,
-    I16,
     I32,
     Index,
     Pointer,
@@ -23,17 +23,20 @@ from castiron.backends.cpu.llvm import (
     Variable,
     fma,
     join,
+    loop,
     maximum,
 )
 from castiron.backends.cpu.vector_math import element_type, evaluate, narrow_all, widen
 from castiron.formats import BLOCK_FORMATS, q8_0
-from castiron.formats.base import BlockFormat, Field
+from castiron.formats.base import GROUP, BlockFormat, Group
 from castiron.ir import dtypes
 from castiron.ir.dtypes import DType
 from castiron.ir.formula import trace
 
-CHUNK = 32  # Left values are prepared this many at a time.
-SIGN_BITS = 0x80808080
+CHUNK = GROUP  # Left values are prepared this many at a time.
+import os
+
+AHEAD = int(os.environ.get("AHEAD", 0))
 
 Tile = list[list[Variable]]  # [rows][vectors] of f32 sums.
 Masks = Sequence[Value | None]  # One for each vector of a tile.
@@ -118,91 +121,89 @@ class PairDot(Dot):
 
 @dataclass(frozen=True)
 class BlockDot(Dot):
-    """Integer products within a block, scaled once at its end.
+    """Integer products within a group, scaled once at its end.
 
-    A left block is ten words: 32 signed codes, an f32 scale, and the integer that a sum starts from, which takes
-    back the 128 that some instruction sets need added to each right code.
+    A left group is eight words of signed codes and an f32 scale. Then come the integer that each of the format's runs
+    starts its sum from, which takes back the right codes' zero, and for a bias, the sum of the values.
     """
 
-    terms: int = 1  # Left blocks in a step. Each holds what the rounding of the one before it lost.
-    run = CHUNK
-    _SCALE, _START, _WORDS = 8, 9, 10
+    terms: int = 1  # Left groups for each right one. Each holds what the rounding of the one before it lost.
+    _SCALE, _STARTS = 8, 9
+
+    @property
+    def _block(self) -> BlockFormat:
+        return BLOCK_FORMATS[self.dtype]
+
+    @property
+    def _runs(self) -> list[range]:
+        return self._block.group().runs
+
+    @property
+    def _words(self) -> int:
+        return self._STARTS + len(self._runs) * bool(self._block.zero) + len(self._block.group().biases)
+
+    @property
+    def run(self) -> int:
+        return self.dtype.block
 
     @property
     def left_bytes(self) -> int:
-        return 4 * self._WORDS * self.terms
+        return 4 * self._words * self.terms * self._block.groups
+
+    def left_size(self, depth: Index) -> Index:
+        return depth // GROUP * (self.left_bytes // self._block.groups)
 
     def tile_rows(self, vectors: int) -> int:
         return super().tile_rows(vectors) // 2  # Each sum has an integer twin.
 
     def prepare(self, chunk: Sequence[Value], target: Pointer) -> None:
         for term in range(self.terms):
-            words = target.cast(I32) + term * self._WORDS
+            words = target.cast(I32) + term * self._words
             peak = reduce(maximum, (evaluate(trace(q8_0.magnitude, 1), each)[0] for each in chunk)).fold(maximum)
             scale, inverse = evaluate(trace(q8_0.scale_and_inverse, 1), peak)
             shifter = 1.5 * 2**23  # Adding this leaves the nearest integer in the lowest bits.
             shifted = [fma(values, inverse, shifter) for values in chunk]
-            words.store(join(shifted).view(I32).to(I8))
+            codes = join(shifted).view(I32) - F32(shifter).view(I32)
+            words.store(codes.to(I8))
             words[self._SCALE] = scale.view(I32)
-            if self.isa.right_bytes_unsigned:  # The shifters' bits fall off the top of this product.
-                words[self._START] = join(shifted).view(I32).sum() * -128
-            chunk = [fma(shifter - codes, scale, values) for codes, values in zip(shifted, chunk, strict=True)]
+            for index, run in enumerate(self._runs if self._block.zero else ()):
+                words[self._STARTS + index] = (
+                    codes.shuffle(range(4 * run.start, 4 * run.stop)).sum() * -self._block.zero
+                )
+            if self._block.group().biases:
+                words[self._words - 1] = (codes.sum().to(F32) * scale).view(I32)
+            chunk = [fma(shifter - each, scale, values) for each, values in zip(shifted, chunk, strict=True)]
 
     def step(self, tile: Tile, lefts: Sequence[Pointer], right: Pointer, masks: Masks) -> None:
-        panel = BlockPanel(self.isa, BLOCK_FORMATS[self.dtype], right, self.isa.panel_rows)
-        if self.terms > 1 and len(tile) == 1:  # So much work for each byte leaves too few loads in flight.
-            size = self.right_bytes * self.isa.panel_rows
-            for line in range(2 * size, 3 * size, CACHE_LINE):
-                (right + line).prefetch()
-        for term in range(self.terms):
-            self._add_term(tile, [left.cast(I32) + term * self._WORDS for left in lefts], panel)
+        rows, groups = self.isa.panel_rows, self._block.groups
+        panel, share = BlockPanel(self.isa, self._block, right, rows), self.right_bytes * rows // groups
+        for group in loop(groups):
+            if len(tile) == 1 and (
+                self.terms > 1 or AHEAD
+            ):  # So much work for each byte leaves too few loads in flight.
+                for line in range(0, share, CACHE_LINE):
+                    (right + group * share + ((AHEAD or 2176) + line)).prefetch()
+            for term in range(self.terms):
+                words = [left.cast(I32) + (group * self.terms + term) * self._words for left in lefts]
+                for run in range(len(self._runs)):
+                    self._add_run(tile, words, partial(panel.unpack, group), run)
 
-    def _add_term(self, tile: Tile, lefts: Sequence[Pointer], panel: "BlockPanel") -> None:
+    def _add_run(self, tile: Tile, lefts: Sequence[Pointer], unpack: Callable[[int], Group], run: int) -> None:
+        """Each part of a group is unpacked where it is needed, and LLVM drops the rest of the formula."""
         isa, firsts = self.isa, range(0, len(tile[0]) * self.isa.lanes, self.isa.lanes)
-        starts = [words[self._START] if isa.right_bytes_unsigned else I32(0) for words in lefts]
+        starts = [words[self._STARTS + run] if self._block.zero else I32(0) for words in lefts]
         exact = [[start.splat(isa.lanes) for _ in firsts] for start in starts]
-        for quad in range(CHUNK // 4):
-            # Each word is unpacked where it is needed, and LLVM drops the rest of the formula.
-            codes = [panel.flip(panel.unpack(first)[1 + quad]) for first in firsts]
+        for quad in self._runs[run]:
+            codes = [unpack(first).words[quad] for first in firsts]
             for sums, words in zip(exact, lefts, strict=True):
                 left = words[quad].splat(isa.lanes)
                 sums[:] = [isa.dot_bytes(total, left, column) for total, column in zip(sums, codes, strict=True)]
-        scales = [panel.unpack(first)[0] for first in firsts]
+        groups = [unpack(first) for first in firsts]
         for totals, sums, words in zip(tile, exact, lefts, strict=True):
-            left_scale = words[self._SCALE].view(F32)
-            for total, integer, scale in zip(totals, sums, scales, strict=True):
-                total.value = fma(integer.to(F32), scale * left_scale, total.value)
-
-
-@dataclass(frozen=True)
-class BlockPanel:
-    """One block of each of a panel's `rows` rows, field by field.
-
-    Where the instruction set wants unsigned codes, words are stored with each byte's top bit flipped. For codes
-    that fill their bytes, the flips in `load` and in `BlockDot` then cancel while compiling.
-    """
-
-    isa: Isa
-    block: BlockFormat
-    start: Pointer
-    rows: int
-
-    def _at(self, field: Field, row: Index) -> Pointer:
-        return (self.start + field.offset * self.rows).cast(I16 if field.is_half else I32) + row
-
-    def flip(self, words: Value) -> Value:
-        return words ^ SIGN_BITS if self.isa.right_bytes_unsigned else words
-
-    def load(self, row: Index, lanes: int) -> list[Value]:
-        stored = [(field, self._at(field, row).load(lanes)) for field in self.block.fields]
-        return [self.isa.widen_f16(value) if field.is_half else self.flip(value) for field, value in stored]
-
-    def store(self, row: Index, values: Sequence[Value]) -> None:
-        for field, value in zip(self.block.fields, values, strict=True):
-            self._at(field, row).store(self.isa.round_to_f16(value) if field.is_half else self.flip(value))
-
-    def unpack(self, row: int) -> list[Value]:
-        return evaluate(self.block.unpacker, *self.load(row, self.isa.lanes))
+            for total, integer, group in zip(totals, sums, groups, strict=True):
+                total.value = fma(integer.to(F32), group.scales[run] * words[self._SCALE].view(F32), total.value)
+                for bias in group.biases if run == 0 else ():
+                    total.value = fma(bias, words[self._words - 1].view(F32), total.value)
 
 
 def dot_for(isa: Isa, dtype: DType, precise: bool = False) -> Dot:

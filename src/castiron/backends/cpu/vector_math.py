@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from castiron.backends.cpu import llvm
-from castiron.backends.cpu.isa import Isa
+from castiron.backends.cpu.isa import GENERIC, Isa
 from castiron.backends.cpu.llvm import (
     F32,
     F64,
@@ -107,8 +107,8 @@ _OPERATIONS: Operations = {
 }
 
 
-def evaluate(formula: Formula, *arguments: Value) -> list[Value]:
-    results = formula.evaluate(_OPERATIONS, *arguments)
+def evaluate(formula: Formula, *arguments: Value, isa: Isa = GENERIC) -> list[Value]:
+    results = formula.evaluate({**_OPERATIONS, "look_up": isa.look_up}, *arguments)
     return [each if isinstance(each, Value) else arguments[0].type(each) for each in results]
 
 

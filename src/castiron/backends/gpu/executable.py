@@ -44,7 +44,7 @@ class GpuProgram:
         width = pitch(Form(spec.shape, spec.dtype, spec.layout)) if values.ndim > 1 else 1
         offset = self._offsets[name] + spec.dtype.nbytes(first_row * width)
         transposed = values.strides[-1] != values.itemsize
-        if values.ndim == 1 or (old == spec.dtype and not transposed):
+        if values.ndim == 1 or (old == spec.dtype and old.block == 1 and not transposed):
             self._arena.write(offset, formats.converted(values, spec.dtype))
             return
         if self._staging is None or self._staging[0] < values.nbytes:

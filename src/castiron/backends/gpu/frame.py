@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from castiron.backends.gpu.instructions import await_earlier, let_next_start, scaled_bytes
-from castiron.backends.gpu.maths import convert, evaluate, interleave, narrow, pointer_to
+from castiron.backends.gpu import blocks
+from castiron.backends.gpu.instructions import await_earlier, let_next_start
+from castiron.backends.gpu.maths import convert, interleave, narrow, pointer_to
 from castiron.backends.gpu.source import Body, Index, Value, argument, both, loop, tl, tracing, when
 from castiron.backends.gpu.target import Target
 from castiron.backends.gpu.tile import Tile
 from castiron.backends.signature import Form, Signature
 from castiron.formats import BLOCK_FORMATS
-from castiron.formats.base import Field
+from castiron.formats.base import GROUP, Group
 from castiron.ir.buffers import Role
 from castiron.ir.dims import Extent, Shape, Sizes, fixed, round_up, substitute, symbols
 from castiron.ir.dtypes import F32, DType
@@ -99,12 +100,6 @@ def pitch(form: Form) -> int:
 def regular_lines(form: Form) -> bool:
     """Whether the axis along which a matrix is contiguous has a fixed length. Only then is its alignment known."""
     return isinstance(form.shape[0 if form.column_major else -1], int)
-
-
-def field_address(start: Value, field: Field, blocks: Index, block: Value) -> Value:
-    """In a row of `blocks` blocks that starts at the byte `start`."""
-    element = tl.float16 if field.is_half else tl.uint32
-    return (start + field.offset * blocks).to(tl.pointer_type(element)) + block
 
 
 class Frame:
@@ -194,32 +189,31 @@ class Frame:
         return lambda: convert(self.target, stored, form.dtype, dtype)
 
     def _fetch_blocks(self, name: str, tile: Tile, dtype: DType) -> Callable[[], Value]:
-        fields = self.load_fields(name, *self.field_addresses(name, tile))
+        unpack = self.fetch_groups(name, tile, *self.field_addresses(name, tile))
 
         def decode() -> Value:
-            scale, *words = evaluate(BLOCK_FORMATS[self.forms[name].dtype].unpacker, *fields)
-            values = [value for word in words for value in scaled_bytes(self.target, word, scale)]
+            values = blocks.decode(self.target, BLOCK_FORMATS[self.forms[name].dtype], unpack())
             return narrow(self.target, tl.reshape(interleave(values), tile.shape), dtype)
 
         return decode
 
     def field_addresses(self, name: str, tile: Tile) -> tuple[list[Value], Value | None]:
-        """For each field of a block format, [rows, blocks]; and their mask."""
-        form, (rows, columns), size = self.forms[name], tile[:2], self.forms[name].dtype.block
-        assert columns.first is not None
-        start, blocks = (
-            self.row(name, rows.indices),
-            (columns.first // size + tl.arange(0, columns.size // size))[None, :],
-        )
+        """For each field of a block format, [rows, groups]; and their mask."""
+        form, groups = self.forms[name], tile.columns.groups(GROUP)
+        format, start, width = BLOCK_FORMATS[form.dtype], self.row(name, tile.rows.indices), pitch(form)
         addresses = [
-            field_address(start, each, pitch(form) // size, blocks) for each in BLOCK_FORMATS[form.dtype].fields
+            blocks.field_address(format, start, each, width // form.dtype.block, groups) for each in format.fields
         ]
-        return addresses, both(rows.live, blocks < pitch(form) // size if pitch(form) < columns.reach else None)
+        return addresses, both(tile.rows.live, groups < width // GROUP if width < tile.columns.reach else None)
 
-    def load_fields(self, name: str, addresses: list[Value], inside: Value | None, **hints: Any) -> list[Value]:
-        stored = [masked_load(each, inside, **hints) for each in addresses]
-        kinds = BLOCK_FORMATS[self.forms[name].dtype].fields
-        return [item.to(tl.float32) if kind.is_half else item for item, kind in zip(stored, kinds, strict=True)]
+    def fetch_groups(
+        self, name: str, tile: Tile, addresses: list[Value], inside: Value | None, **hints: Any
+    ) -> Callable[[], Group]:
+        stored, format = (
+            [masked_load(each, inside, **hints) for each in addresses],
+            BLOCK_FORMATS[self.forms[name].dtype],
+        )
+        return lambda: blocks.unpack(self.target, format, tile.columns.groups(GROUP), stored)
 
     def load(self, name: str, tile: Tile, dtype: DType = F32, **hints: Any) -> Value:
         return self.fetch(name, tile, dtype, **hints)()

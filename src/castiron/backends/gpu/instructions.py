@@ -4,9 +4,8 @@ from castiron.backends.gpu.source import Value, argument, tl, when
 from castiron.backends.gpu.target import Target
 
 LOG2_E = 1.4426950408889634
+RAISE = 2.0**15
 HASTY = "hasty"  # An argument of every launch: whether the next one may start as soon as this one has.
-
-_BYTE_BIAS = 2.0**15 + 128
 
 
 def _ptx(text: str, constraints: str, operands: list[Value], result: Value, pure: bool = True) -> Value:
@@ -24,22 +23,29 @@ def rough_sigmoid(target: Target, x: Value) -> Value:
     return tl.fma(_ptx("tanh.approx.f32 $0, $1;", "=f,f", [x * 0.5], tl.float32), 0.5, 0.5)
 
 
-def scaled_bytes(target: Target, word: Value, scale: Value) -> list[Value]:
-    """Four signed bytes times a scale that fits an f16, exactly. Placed within 2^15, a byte needs no conversion."""
-    biased = word ^ 0x80808080
+def raised_bytes(target: Target, word: Value) -> list[Value]:
+    """Four unsigned bytes as floats, plus `RAISE`. Placed within that, a byte needs no conversion."""
     if not target.runs_ptx:
-        return [((biased >> shift & 0xFF).to(tl.float32) - 128.0) * scale for shift in range(0, 32, 8)]
-    words = (_ptx(f"prmt.b32 $0, $1, 0x47000000, 0x74{byte}4;", "=r,r", [biased], tl.uint32) for byte in range(4))
-    return [tl.fma(each.to(tl.float32, bitcast=True), scale, scale * -_BYTE_BIAS) for each in words]
+        return [(word >> shift & 0xFF).to(tl.float32) + RAISE for shift in range(0, 32, 8)]
+    words = (_ptx(f"prmt.b32 $0, $1, 0x47000000, 0x74{byte}4;", "=r,r", [word], tl.uint32) for byte in range(4))
+    return [each.to(tl.float32, bitcast=True) for each in words]
 
 
 def byte_dot(target: Target, shorts: Value, word: Value, half: int, total: Value) -> Value:
-    """Adds the products of one word's two 16-bit integers with the two bytes in a half of another."""
+    """Adds the products of one word's two 16-bit integers with the two unsigned bytes in a half of another."""
     if target.runs_ptx:
-        return _ptx(f"dp2a.{('lo', 'hi')[half]}.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [shorts, word, total], tl.int32)
+        return _ptx(f"dp2a.{('lo', 'hi')[half]}.s32.u32 $0, $1, $2, $3;", "=r,r,r,r", [shorts, word, total], tl.int32)
     shorts, word = (each.to(tl.int32, bitcast=True) for each in (shorts, word))
-    first, second = (word << shift - 16 * half >> 24 for shift in (24, 16))
-    return total + (shorts << 16 >> 16) * first + (shorts >> 16) * second
+    return total + (shorts << 16 >> 16) * (word >> 16 * half & 0xFF) + (shorts >> 16) * (word >> 16 * half + 8 & 0xFF)
+
+
+def pick_bytes(target: Target, low: Value, high: Value, picks: Value) -> Value:
+    """Each of the lowest four nibbles of `picks` is the index of one of two words' eight bytes."""
+    if target.runs_ptx:
+        return _ptx("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, picks], tl.uint32)
+    indices = [picks >> 4 * byte & 7 for byte in range(4)]
+    found = [(tl.where(each < 4, low, high) >> each % 4 * 8 & 0xFF) << 8 * byte for byte, each in enumerate(indices)]
+    return found[0] | found[1] | found[2] | found[3]
 
 
 def keep_branch(target: Target) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from castiron.backends.gpu.blocks import row_multiple
 from castiron.backends.gpu.frame import Frame
 from castiron.backends.gpu.kernels import skeleton_for
 from castiron.backends.gpu.kernels.skeleton import Skeleton
@@ -64,8 +65,8 @@ def lower(target: Target, schedule: Schedule, bounds: Sizes) -> Schedule:
 def _laid_out(schedule: Schedule, bounds: Sizes) -> dict[str, BufferSpec]:
     specs = dict(schedule.graph.buffers)
     for name, spec in specs.items():
-        if spec.dtype.block > 1:  # A row holds each field of all its blocks together, with its words aligned.
-            specs[name] = spec._replace(layout=Panels(1, round_up(fixed(spec.shape[1]), 2 * spec.dtype.block)))
+        if spec.dtype.block > 1:
+            specs[name] = spec._replace(layout=Panels(1, round_up(fixed(spec.shape[1]), row_multiple(spec.dtype))))
     for last in (kernel.nodes[-1] for kernel in schedule.kernels):
         spec, source, errors = specs[last.outputs[0]], specs[last.inputs[0]], isinstance(last.op, CrossEntropyGradient)
         if not spec.role.transient or not (errors or (isinstance(last.op, Matmul) and last.op.precise)):

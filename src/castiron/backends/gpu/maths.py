@@ -15,7 +15,7 @@ NEVER = -1e30  # A score that loses to every other. Unlike minus infinity, it gi
 ELEMENTS = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16, I32: tl.int32}
 _SPELLINGS = {F32: "fp32", F16: "fp16", BF16: "bf16", I32: "i32", I64: "i64", U8: "i8", U16: "i16"}
 
-_TRITON: Operations = {
+TRITON: Operations = {
     **OPERATORS,
     "truediv": tl.div_rn,  # The operator is approximate, which would change a block format's codes.
     "exp": tl.exp,
@@ -43,7 +43,7 @@ def as_word(value: Value) -> Value:
     return value.to(tl.uint32, bitcast=True)
 
 
-def evaluate(formula: Formula, *arguments: Term, operations: Operations = _TRITON) -> list[Value]:
+def evaluate(formula: Formula, *arguments: Term, operations: Operations = TRITON) -> list[Value]:
     wide: dict[tuple[Term, Term], Value] = {}  # One instruction gives both halves of a product of words.
 
     def high_product(a: Value, b: Term) -> Value:
@@ -77,7 +77,7 @@ def evaluate_for(target: Target, dtype: DType, formula: Formula, *arguments: Ter
         return tl.fma(-factors[b][0], factors[b][1], a) if b in factors else a - b
 
     quick: Operations = {"mul": multiply, "add": add, "sub": subtract, "sigmoid": partial(rough_sigmoid, target)}
-    return evaluate(formula, *arguments, operations={**_TRITON, **quick})
+    return evaluate(formula, *arguments, operations={**TRITON, **quick})
 
 
 def narrow(target: Target, floats: Value, dtype: DType) -> Value:

@@ -49,6 +49,12 @@ class Columns(NamedTuple):
     def inside(self, width: int) -> Value | None:
         return self.indices < width if width < self.reach else None
 
+    def groups(self, size: int) -> Value:
+        """[1, count]: the indices of the runs of `size` columns that it covers."""
+        assert self.first is not None
+        indices: Value = (self.first // size + tl.arange(0, self.size // size))[None, :]
+        return indices
+
     def as_rows(self, limit: int) -> Rows:
         indices = tl.trans(self.indices)
         return Rows(indices, self.size, indices < limit if limit < self.reach else None)

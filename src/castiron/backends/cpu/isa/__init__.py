@@ -9,7 +9,7 @@ from castiron.backends.cpu.isa.avx512 import AVX512
 from castiron.backends.cpu.isa.base import GENERIC, Isa
 from castiron.errors import CastironError
 
-__all__ = ["ISAS", "Isa", "Target", "host_target", "usable_isas"]
+__all__ = ["GENERIC", "ISAS", "Isa", "Target", "host_target", "usable_isas"]
 
 ISAS = {isa.name: isa for isa in (AVX512, GENERIC)}  # Best first.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from castiron.backends.cpu.llvm import F32, I16, I32, Value, select
+from castiron.backends.cpu.llvm import F32, I8, I16, I32, Value, select
 
 Dot = Callable[[Value, Value, Value], Value]  # (sums, left, right), where each 32-bit lane is one sum.
 
@@ -12,10 +12,17 @@ def _dot_bytes(sums: Value, left: Value, right: Value) -> Value:
     # Written as two products of 16-bit pairs, which LLVM knows how to map to most CPUs.
     lanes = 2 * sums.type.lanes
     for shift in (8, 0):
-        a, b = ((each.view(I16) << shift).shift_signed(8).to(I32) for each in (left, right))
-        products = a * b
+        products = (left.view(I16) << shift).shift_signed(8).to(I32) * (right.view(I16) << shift >> 8).to(I32)
         sums = sums + (products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2)))
     return sums
+
+
+def _look_up(words: Value, table: bytes) -> Value:
+    indices = words.view(I8)
+    choices = [indices.type(each) for each in table]
+    for bit in (1, 2, 4, 8):
+        choices = [select((indices & bit).eq(0), *pair) for pair in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0].view(I32)
 
 
 def _widen_f16(halves: Value) -> Value:
@@ -43,8 +50,8 @@ class Isa:
     lanes: int = 8  # Of 32 bits.
     accumulators: int = 12  # Vector registers that a tile may fill with sums.
     panel_vectors: int = 2  # A weight panel's rows, in vectors.
-    dot_bytes: Dot = _dot_bytes  # Four products of signed left bytes and right bytes.
-    right_bytes_unsigned: bool = False  # Then weights are stored plus 128.
+    dot_bytes: Dot = _dot_bytes  # Four products of signed left bytes and unsigned right ones.
+    look_up: Callable[[Value, bytes], Value] = _look_up
     dot_bf16: Dot | None = None  # Two products.
     round_to_bf16: Callable[[Value], Value] | None = None  # 16-bit floats travel as i16.
     round_to_f16: Callable[[Value], Value] = _round_to_f16

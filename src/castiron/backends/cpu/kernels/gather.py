@@ -3,7 +3,7 @@
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.pack import right_layout
-from castiron.backends.cpu.kernels.panels import panel_step, read_step
+from castiron.backends.cpu.kernels.panels import read_columns, read_together
 from castiron.backends.cpu.kernels.rows import row_tasks
 from castiron.backends.cpu.kernels.skeleton import Skeleton, Specs
 from castiron.backends.cpu.llvm import F32, I64, first_lanes, loop, minimum, stack, vectors
@@ -25,12 +25,11 @@ def gather(frame: Frame) -> None:
             for column, mask in vectors(width, isa.lanes):
                 frame.store(output, row, column, frame.load(table, index, column, mask), mask)
             continue
-        chunk = round_up(layout.run, isa.lanes)
+        chunk = round_up(read_together(layout), isa.lanes)
         values = stack(F32, chunk)
         for first in loop(0, width, chunk):
-            for column in loop(first, minimum(first + chunk, width), layout.run):
-                step = panel_step(frame[table], dtype, layout, width, index, column)
-                for offset, value in enumerate(read_step(isa, step, dtype, layout, index, 1)):
+            for column in loop(first, minimum(first + chunk, width), read_together(layout)):
+                for offset, value in enumerate(read_columns(isa, frame[table], dtype, layout, width, index, column, 1)):
                     values[column - first + offset] = value
             for offset in range(0, chunk, isa.lanes):
                 mask = first_lanes(width - first - offset, isa.lanes)

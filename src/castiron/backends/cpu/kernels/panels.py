@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
-from castiron.backends.cpu.dots import BlockPanel
+from castiron.backends.cpu.blocks import BlockPanel
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.llvm import F32, I8, I64, Index, Pointer, Value, ceil_div, first_lanes, loop, minimum, when
 from castiron.backends.cpu.vector_math import element_type, evaluate, narrow, transpose, widen
 from castiron.formats import BLOCK_FORMATS
+from castiron.formats.base import GROUP
 from castiron.ir import dtypes
 from castiron.ir.buffers import Panels
 from castiron.ir.dims import round_up
@@ -50,10 +51,18 @@ def panel_step(start: Pointer, dtype: DType, layout: Panels, columns: Index, row
     return start.cast(I8) + steps * dtype.nbytes(layout.rows * layout.run)
 
 
-def read_step(isa: Isa, step: Pointer, dtype: DType, layout: Panels, row: Value, rows: int) -> list[Value]:
-    """Each column of a step as f32, for `rows` rows from `row` on."""
+def read_together(layout: Panels) -> int:
+    """So many columns."""
+    return min(layout.run, GROUP)
+
+
+def read_columns(
+    isa: Isa, start: Pointer, dtype: DType, layout: Panels, columns: Index, row: Value, column: Value, rows: int
+) -> list[Value]:
+    """Those that are read together with `column`, as f32, for `rows` rows from `row` on."""
+    step = panel_step(start, dtype, layout, columns, row, column)
     if block := BLOCK_FORMATS.get(dtype):
-        return evaluate(block.decoder, *BlockPanel(isa, block, step, layout.rows).load(row % layout.rows, rows))
+        return BlockPanel(isa, block, step, layout.rows).decode(column % layout.run // GROUP, row % layout.rows, rows)
     stored = (step.cast(element_type(dtype)) + row % layout.rows * layout.run).load(rows * layout.run)
     if layout.run == 1:
         return [widen(isa, stored, dtype)]
@@ -65,11 +74,10 @@ def column_lines(isa: Isa, start: Pointer, dtype: DType, layout: Panels, rows: I
     """Of a matrix that is in panels already. Past its last column lie repeats."""
 
     def read(first: Value, count: int, row: Value) -> list[Value]:
-        wanted = (minimum(first + i, columns - 1) for i in range(0, count, layout.run))
-        steps = (panel_step(start, dtype, layout, columns, row, column) for column in wanted)
-        return [line for step in steps for line in read_step(isa, step, dtype, layout, row, isa.lanes)]
+        wanted = (minimum(first + i, columns - 1) for i in range(0, count, read_together(layout)))
+        return [line for at in wanted for line in read_columns(isa, start, dtype, layout, columns, row, at, isa.lanes)]
 
-    return Lines(columns, rows, read, layout.run)
+    return Lines(columns, rows, read, read_together(layout))
 
 
 class Packer(NamedTuple):
@@ -121,8 +129,8 @@ class Packer(NamedTuple):
             with when(column + offset < I64(columns)):
                 step = first_step + dtype.nbytes(rows * offset)
                 if block := BLOCK_FORMATS.get(dtype):
-                    fields = evaluate(block.encoder, *values[offset : offset + run])
-                    BlockPanel(isa, block, step, rows).store(row % rows, fields)
+                    items = evaluate(block.encoder, *values[offset : offset + run])
+                    BlockPanel(isa, block, step, rows).store(row % rows, items)
                 else:
                     stored = reduce(
                         Value.interleave, [narrow(isa, each, dtype) for each in values[offset : offset + run]]

@@ -57,16 +57,18 @@ class Pointer:
             mask = _opaque(mask) if value.type.bits < 32 else mask
             call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self.address, mask)
 
-    def _spread(self, stride: Index, lanes: int) -> Value:
-        offsets = constants(I64, range(lanes)) * stride
-        return emit(ADDRESS * lanes, f"getelementptr {self.element}, {self.address}, {offsets}")
+    def _spread(self, pitch: Index, lanes: int) -> Value:
+        return emit(ADDRESS * lanes, f"getelementptr i8, {self.address}, {constants(I64, range(lanes)) * pitch}")
 
     def gather(self, stride: Index, lanes: int, mask: Value | None = None) -> Value:
         """`load`, of elements that lie `stride` apart."""
-        if stride == 1:
-            return self.load(lanes, mask)
+        return (
+            self.load(lanes, mask) if stride == 1 else self.gather_bytes(stride * (self.element.bits // 8), lanes, mask)
+        )
+
+    def gather_bytes(self, pitch: Index, lanes: int, mask: Value | None = None) -> Value:
         kind, live = self.element * lanes, (BOOL * lanes)(1) if mask is None else mask
-        return call(f"llvm.masked.gather.{kind.suffix}.v{lanes}p0", kind, self._spread(stride, lanes), live, kind(0))
+        return call(f"llvm.masked.gather.{kind.suffix}.v{lanes}p0", kind, self._spread(pitch, lanes), live, kind(0))
 
     def scatter(self, stride: Index, value: Value, mask: Value | None = None) -> None:
         lanes = value.type.lanes
@@ -74,7 +76,8 @@ class Pointer:
             self.store(value, mask)
         else:
             live = (BOOL * lanes)(1) if mask is None else mask
-            call(f"llvm.masked.scatter.{value.type.suffix}.v{lanes}p0", VOID, value, self._spread(stride, lanes), live)
+            places = self._spread(stride * (self.element.bits // 8), lanes)
+            call(f"llvm.masked.scatter.{value.type.suffix}.v{lanes}p0", VOID, value, places, live)
 
     def prefetch(self) -> None:
         """Start fetching this line. Any address is safe."""

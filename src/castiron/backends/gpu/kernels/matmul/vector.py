@@ -1,6 +1,9 @@
 """Products with a single row, which only stream the weights."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 from castiron.backends.gpu.frame import Frame, Tasks
 from castiron.backends.gpu.instructions import await_earlier, byte_dot
@@ -10,6 +13,8 @@ from castiron.backends.gpu.maths import as_word, deinterleave, evaluate
 from castiron.backends.gpu.source import Value, power_of_two, split, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
 from castiron.formats import BLOCK_FORMATS, q8_0
+from castiron.formats.base import GROUP
+from castiron.formats.codes import EACH_BYTE
 from castiron.ir.dims import fixed
 from castiron.ir.formula import trace
 from castiron.ir.graph import Node
@@ -62,26 +67,35 @@ def _request(frame: Frame, product: Product, tile: Tile) -> Callable[[Value], Va
 
 def _request_blocks(frame: Frame, name: str, tile: Tile) -> Callable[[Value], Value]:
     """Unpacking codes to floats would take longer than reading them. So the vector becomes 16-bit integers."""
-    format = BLOCK_FORMATS[frame.forms[name].dtype]
-    size, blocks = format.dtype.block, tile.columns.size // format.dtype.block
-    # With its alignment hidden, a thread takes one block of every row, and so needs only one block of the vector.
+    format, groups = BLOCK_FORMATS[frame.forms[name].dtype], tile.columns.size // GROUP
+    # With its alignment hidden, a thread takes one group of every row, and so needs only one group of the vector.
     addresses, inside = frame.field_addresses(name, tile)
-    addresses = [tl.multiple_of(each, [2, 2]) for each in addresses]
-    fields = frame.load_fields(name, addresses, inside, eviction_policy=_ONCE)
+    addresses = [tl.multiple_of(each, [1, 1]) for each in addresses]
+    unpack = frame.fetch_groups(name, tile, addresses, inside, eviction_policy=_ONCE)
 
     def times(x: Value) -> Value:
-        x = tl.reshape(x, [1, blocks, size])
+        x = tl.reshape(x, [1, groups, GROUP])
         step = tl.max(evaluate(trace(q8_0.magnitude, 1), x)[0], 2).to(tl.float32, bitcast=True) * (1 / 32767)
         codes = as_word(tl.fma(x, tl.where(step > 1e-37, 1.0 / step, 0.0)[:, :, None], _ROUNDER))
-        low, high = split(tl.reshape(codes, [1, blocks, size // 2, 2]))
-        pairs = deinterleave(low & 0xFFFF | high << 16, [1, blocks], size // 2)
-        scale, *words = evaluate(format.unpacker, *fields)
-        total = tl.zeros([tile.rows.size, blocks], tl.int32)
-        for index, word in enumerate(words):
-            for half in (0, 1):
+        low, high = split(tl.reshape(codes, [1, groups, GROUP // 2, 2]))
+        pairs = deinterleave(low & 0xFFFF | high << 16, [1, groups], GROUP // 2)
+
+        def dot(words: Mapping[int, Value], total: Value) -> Value:
+            for (index, word), half in itertools.product(words.items(), (0, 1)):
                 total = byte_dot(frame.target, pairs[2 * index + half], word, half, total)
+            return total
+
+        group, terms = unpack(), []
+        for scale, run in zip(group.scales, group.runs, strict=True):
+            plain = dot(dict.fromkeys(run, tl.full([1, groups], EACH_BYTE, tl.uint32)), tl.zeros([1, groups], tl.int32))
+            exact = dot(
+                {index: group.words[index] for index in run},
+                tl.broadcast_to(plain * -format.zero, [tile.rows.size, groups]),
+            )
+            terms += [exact.to(tl.float32) * scale, *(plain.to(tl.float32) * bias for bias in group.biases)]
         # A load that never happens. Triton lays a result out like the last load that leads to it, and must take ours.
-        anchor = tl.load(addresses[-1], tl.full([1, blocks], tl.program_id(0), tl.int32) < 0, other=as_word(total))
-        return anchor.to(tl.int32, bitcast=True).to(tl.float32) * scale * step
+        never = tl.full([1, groups], tl.program_id(0), tl.int32) < 0
+        anchor = tl.load(addresses[0], never, other=as_word(reduce(operator.add, terms)))
+        return anchor.to(tl.float32, bitcast=True) * step
 
     return times
