@@ -19,6 +19,7 @@ from castiron.primitives import (
     AddRows,
     AddSquares,
     Attention,
+    Band,
     CacheWrite,
     CrossEntropy,
     CrossEntropyGradient,
@@ -128,6 +129,16 @@ def norm(width, centered):
     return case
 
 
+def head_norm(head_dim):
+    """With a gain that repeats along the row, forward into RoPE and backward."""
+    case, op, counts = Case(1e-5), Normalize(1e-5, False, head_dim), [1, 70]
+    x, incoming = (case.rows(name, 3 * head_dim, counts) for name in ("x", "incoming"))
+    gain, turns = case.weight((head_dim,)), case.rows("turns", head_dim, counts)
+    case.apply(Rope(head_dim), case.apply(functions.multiply, case.apply(op, x), gain), turns, output=True)
+    case.apply(NormalizeGradient(op), x, case.apply(functions.multiply, incoming, gain), output=True)
+    return case
+
+
 def rope(head_dim):
     case = Case()
     case.apply(Rope(head_dim), case.rows("x", 3 * head_dim, [5]), case.rows("turns", head_dim, [5]), output=True)
@@ -185,7 +196,7 @@ def gated_mlp(dtype):
     return case
 
 
-def attention(dtype, heads, kv_heads, head_dim):
+def attention(dtype, heads, kv_heads, head_dim, before=None):
     """Two sequences on scattered pages: long chunks, then steps of few tokens across page and span ends."""
     case = Case(2 * TOLERANCES[dtype])
     chunks, lengths = [(251, 3), (4, 60), (1, 1), (1, 0), (300, 1), (2, 3), (0, 1)], [0, 0]
@@ -206,7 +217,9 @@ def attention(dtype, heads, kv_heads, head_dim):
         for x in (k, v)
     )
     first_rows = case.declare("first_rows", Role.INPUT, (SEQUENCES,), I32)
-    mixed = case.apply(Attention(head_dim**-0.5, 10 * PAGE_TOKENS), q, keys, values, *places, first_rows)
+    mixed = case.apply(
+        Attention(head_dim**-0.5, 10 * PAGE_TOKENS, Band(before, 0)), q, keys, values, *places, first_rows
+    )
     case.output(mixed)
     return case
 
@@ -368,6 +381,9 @@ CASES = [
     (activations,),
     (norm, 100, False),
     (norm, 7, True),
+    (head_norm, 6),
+    (head_norm, 32),
+    (head_norm, 80),
     (rope, 6),
     (rope, 80),
     *((gather, dtype, 96) for dtype in TOLERANCES),
@@ -390,6 +406,8 @@ CASES = [
     (attention, "bf16", 7, 1, 64),
     (attention, "bf16", 2, 2, 80),
     (attention, "bf16", 3, 3, 9),
+    (attention, "bf16", 2, 1, 16, 7),
+    (attention, "f32", 2, 1, 16, 270),
     (feedback,),
     (sample, 45),
     (sample, 1024),

@@ -1,5 +1,7 @@
 """The models that tests use, and transformers as their judge."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
@@ -23,10 +25,35 @@ TINY = {
     "gpt2": dict(vocab_size=203, n_embd=96, n_layer=2, n_head=3, n_positions=512),
 }
 
+# Each further family, with options that are not its defaults.
+_WINDOWED = TINY["llama"] | dict(pad_token_id=0, sliding_window=8, num_hidden_layers=3)
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+LONGROPE = dict(rope_type="longrope", short_factor=[1, 1.1, 1.3, 2], long_factor=[1.5, 3, 9, 27], rope_theta=500.0)
+TINY |= {
+    "mistral": _WINDOWED | dict(tie_word_embeddings=False),
+    "qwen2": _WINDOWED | dict(use_sliding_window=True, max_window_layers=1, head_dim=8),
+    "qwen3": _WINDOWED
+    | dict(use_sliding_window=True, layer_types=[_SLIDING, _FULL, _FULL], attention_bias=True, head_dim=24),
+    "smollm3": _WINDOWED | dict(use_sliding_window=True, no_rope_layers=[1, 0, 1], mlp_bias=True),
+    "phi3": _WINDOWED | dict(head_dim=8, rope_parameters=LONGROPE, original_max_position_embeddings=16),
+    "gemma3_text": _WINDOWED
+    | dict(
+        layer_types=[_SLIDING, _FULL, _SLIDING],
+        query_pre_attn_scalar=9,
+        rope_parameters={
+            _FULL: dict(rope_type="linear", factor=8.0, rope_theta=1e5),
+            _SLIDING: dict(rope_type="default", rope_theta=90.0),
+        },
+    ),
+}
+FURTHER = list(TINY)[2:]
+
 
 def save_tiny(folder, family, dtype=torch.float32, **changes):
     """Every parameter is random, biases and gains too, and large enough for a mistake to show."""
-    config = transformers.AutoConfig.for_model(family, **TINY[family] | changes, bos_token_id=1, eos_token_id=2)
+    config = transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(TINY[family] | changes), bos_token_id=1, eos_token_id=2
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():

@@ -2,9 +2,21 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
-from models import judged_logits, random_ids, relative_error, save_tiny
+import transformers
+from models import (
+    FURTHER,
+    TINY,
+    judge,
+    judged_gradients,
+    judged_logits,
+    random_ids,
+    relative_error,
+    save_tiny,
+    whole_error,
+)
 from safetensors.torch import load_file, save_file
 
 import castiron
@@ -36,14 +48,68 @@ def edit_tensors(folder, change):
         ("gpt2", {}),
         ("gpt2", dict(n_embd=45, n_head=5, n_inner=77, scale_attn_by_inverse_layer_idx=True)),
         ("gpt2", dict(scale_attn_weights=False, activation_function="relu", tie_word_embeddings=False)),
+        *((family, {}) for family in FURTHER),
+        ("qwen2", dict(use_sliding_window=False)),
+        ("qwen3", dict(head_dim=6, num_key_value_heads=1)),
+        ("mistral", dict(sliding_window=None)),
     ],
 )
 def test_logits_match_transformers(tmp_path, family, changes, device):
     assert error_of(save_tiny(tmp_path, family, **changes), device=device) < 1e-5
 
 
+@pytest.mark.parametrize("family", FURTHER)
+def test_gradients_match_transformers(tmp_path, family):
+    folder, samples = save_tiny(tmp_path, family), [random_ids(70), random_ids(19, 1)]
+    trainer = castiron.Trainer(folder, 128, precision="f32", guard=True)
+    trainer.step(samples)
+    got, want = trainer.gradients(), judged_gradients(judge(folder), samples)
+    assert whole_error(got, want) < 1e-5
+    assert max(relative_error(got[name], want[name]) for name in want if "norm" in name) < 1e-4
+
+
+@pytest.mark.parametrize(("window", "length"), [(8, 5), (300, 600)])
+def test_decoding_across_a_windows_edge_equals_a_full_recompute(tmp_path, window, length):
+    folder = save_tiny(tmp_path, "mistral", sliding_window=window)
+    ids = random_ids(length + 8)
+    whole, stepwise = (castiron.load(folder, chunk_tokens=size, threads=2).logits(ids) for size in (512, 1))
+    assert np.array_equal(whole, stepwise) and relative_error(whole, judged_logits(folder, ids)) < 1e-5
+
+
+def test_longropes_factors_follow_the_context(tmp_path):
+    folder = save_tiny(tmp_path, "phi3")
+    short, long = (castiron.load(folder, context=context).logits(IDS[:16]) for context in (16, 17))
+    assert relative_error(short, judged_logits(folder, IDS[:16])) < 1e-5
+    assert relative_error(long, judged_logits(folder, IDS[:17])[:16]) < 1e-5 < relative_error(long, short)
+
+
+def test_gemmas_older_config_reads_the_same(tmp_path):
+    path = save_tiny(tmp_path, "gemma3_text") / "config.json"
+    config, want = json.loads(path.read_text()), judged_logits(tmp_path, IDS)
+    del config["rope_parameters"], config["layer_types"]
+    older = dict(rope_theta=1e5, rope_local_base_freq=90.0, rope_scaling=dict(rope_type="linear", factor=8.0))
+    path.write_text(json.dumps(config | older | dict(sliding_window_pattern=2)))
+    assert relative_error(castiron.load(tmp_path).logits(IDS), want) < 1e-5
+
+
+def test_gemma_with_a_vision_tower_runs_and_trains_on_text(tmp_path):
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=16)
+    config = transformers.Gemma3Config(text_config=TINY["gemma3_text"], vision_config=vision, mm_tokens_per_image=1)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "both")
+    assert error_of(tmp_path / "both") < 1e-5
+    castiron.Trainer(tmp_path / "both", 64).save(tmp_path / "text")
+    assert relative_error(judged_logits(tmp_path / "text", IDS), judged_logits(tmp_path / "both", IDS)) < 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_gemmas_residual_stream_may_pass_the_range_of_f16(tmp_path, device):
+    folder = save_tiny(tmp_path, "gemma3_text", num_hidden_layers=1, layer_types=["sliding_attention"])
+    edit_tensors(folder, lambda tensors: tensors["model.layers.0.post_attention_layernorm.weight"].mul_(1e5))
+    assert relative_error(castiron.load(folder, device, "f16").logits(IDS[:9]), judged_logits(folder, IDS[:9])) < 0.02
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize(("weights", "bound"), [("bf16", 0.02), ("f16", 0.01), ("q8_0", 0.05)])
+@pytest.mark.parametrize(("weights", "bound"), [("q4_0", 0.4), ("bf16", 0.02), ("f16", 0.01), ("q8_0", 0.05)])
 def test_weights_convert_while_loading(tmp_path, family, weights, bound):
     assert 1e-5 < error_of(save_tiny(tmp_path, family), weights=weights) < bound
 

@@ -298,10 +298,52 @@ def test_transformers_sliding_window_is_kept():
 
 def test_soft_capping_is_refused_by_name():
     with pytest.raises(CastironError, match=r"soft-?cap"):
-        random_model("gemma2", ops.register_attention())(**prompts("none"))
+        attend = transformers.AttentionInterface()[ops.register_attention()]
+        attend(None, *judges.qkv(1, 1, 2, 2, 8).values(), None, softcap=50.0)
 
 
 def test_the_manuals_examples_run():
     exec("\n".join(judges.python_blocks("ops.md")), names := {})
     assert names["y"].shape == (1000, 64) and names["kept"].mean() == pytest.approx(0.9, abs=0.01)
     assert names["model"].config._attn_implementation == names["name"]
+
+
+def test_a_model_that_would_misread_our_masks_is_refused():
+    config = transformers.AutoConfig.for_model("bloom", vocab_size=50, hidden_size=16, n_layer=1, n_head=2)
+    with pytest.raises(ValueError, match="eager"):
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation=ops.register_attention())
+
+
+@on("cpu", "generic", "cuda")
+@pytest.mark.parametrize("dtype", [judges.F32, judges.BF16])
+def test_a_column_major_gradient_reaches_every_weight(dtype, device):
+    def gradients(function):
+        given = {name: x.to(device).requires_grad_() for name, x in judges.layers(20, 16, 32, 64, dtype).items()}
+        function(**given).backward(torch.randn(64, 20, dtype=dtype).to(device).T)
+        return {name: each.grad.float().cpu().numpy() for name, each in given.items()}
+
+    plain = gradients(lambda a, w, v: torch.tanh(a @ w) @ v)
+    assert whole_error(gradients(partial(ops.mlp, activation="tanh")), plain) < (1e-5 if dtype == judges.F32 else 0.02)
+
+
+def test_tensors_without_memory_or_with_a_tangent_do_no_harm():
+    a, w, v = judges.layers(4, 8, 16, 8).values()
+    with pytest.raises(CastironError, match="forward-mode"):
+        torch.func.jvp(lambda x: ops.mlp(x, w, v), (a,), (a,))
+    torch.sgn(ops.mlp(a.requires_grad_(), w, v)).sum().backward()
+    assert not a.grad.any()
+    w.untyped_storage().resize_(0)
+    with pytest.raises(CastironError, match="w has no memory"):
+        ops.mlp(a, w, v)
+
+
+def test_one_column_many_scales_and_an_epilogue_that_works_in_place():
+    def twice_aliased(x):
+        y = x
+        y *= 2
+        return +x + y
+
+    given = judges.layers(4, 8, 16, 1, judges.BF16, "gate bias2 scale2")
+    a, w, v, gate, bias, scale = (each.float() for each in given.values())
+    got = ops.mlp(**given, scale1=0.5, activation=twice_aliased)
+    torch.testing.assert_close(got.float(), (4 * a @ gate * (a @ w * 0.5)) @ v * scale + bias, rtol=0.03, atol=0.03)

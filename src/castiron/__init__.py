@@ -9,6 +9,7 @@ from castiron.generate.model import Model, load, load_tokenizer
 
 if TYPE_CHECKING:
     from castiron import ops
+    from castiron.export import export_gguf
     from castiron.ops import manual_seed
     from castiron.train import Schedule, Trainer
 
@@ -18,6 +19,7 @@ __all__ = [
     "Model",
     "Schedule",
     "Trainer",
+    "export_gguf",
     "load",
     "load_tokenizer",
     "manual_seed",
@@ -26,9 +28,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Training and the operations are imported on first use, so that generation starts sooner."""
+    """Training, export and the operations are imported on first use, so that generation starts sooner."""
     if name == "ops":
         return importlib.import_module("castiron.ops")
     if name in __all__:
-        return getattr(importlib.import_module("castiron.ops" if name == "manual_seed" else "castiron.train"), name)
+        package = {"manual_seed": "ops", "export_gguf": "export"}.get(name, "train")
+        return getattr(importlib.import_module(f"castiron.{package}"), name)
     raise AttributeError(f"module 'castiron' has no attribute {name!r}")

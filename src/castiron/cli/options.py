@@ -31,7 +31,7 @@ def _only_given(command: Command) -> Command:
 model_options = _all(
     argument("source", metavar="MODEL"),
     option("--device", help="auto (the default), cpu, cuda, cuda:N, or reference for the slow NumPy back end."),
-    option("--weights", help="Convert the weights while loading: f32, bf16, f16 or q8_0."),
+    option("--weights", help="Convert the weights while loading: f32, bf16, f16, q8_0 or q4_0."),
     option("--adapter", help="A PEFT LoRA adapter's folder or id."),
     option("--context", type=int, help="The most tokens in one sequence."),
     option("--threads", type=int, help="Default: one for each physical core that may be used."),

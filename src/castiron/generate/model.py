@@ -124,10 +124,10 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Model:
-    """Compile a model, given by its Hugging Face id or its folder, and load its weights.
+    """Compile a model, given by its Hugging Face id, its folder or its GGUF file, and load its weights.
 
     device: "auto" (a GPU if one is usable), "cpu", "cuda", "cuda:N", or "reference" for the slow NumPy back end.
-    weights: None keeps what is stored; "f32", "bf16", "f16" or "q8_0" converts while loading.
+    weights: None keeps what is stored; "f32", "bf16", "f16", "q8_0" or "q4_0" converts while loading.
     context: the most tokens in one sequence. None is the model's limit, up to 8,192.
     threads: None is one for each physical core that the process may use.
     adapter: a PEFT LoRA adapter's folder or id. `source` may also be one, and its base model is then loaded.

@@ -13,7 +13,7 @@ from castiron.generate.scheduler import Request
 from castiron.ir.dtypes import Array
 from castiron.models.buffers import CONTEXT
 from castiron.runtime.blueprint import Blueprint
-from castiron.text import Message, Tokenizer
+from castiron.text import Message, Tokenizer, has_tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message] | Array
 
@@ -27,7 +27,7 @@ class Prompter:
         files = self._files = blueprint.files
         self.context, self.vocab = blueprint.compiled.bounds[CONTEXT], files.config.vocab
         self._longest_context = files.config.max_context
-        self.tokenizer = Tokenizer(files.text_folder) if (files.text_folder / "tokenizer.json").exists() else None
+        self.tokenizer = Tokenizer(files.text_folder) if has_tokenizer(files.text_folder) else None
         self.sampling = Sampling.from_config(files.generation_settings)
         self.end_ids = frozenset(files.end_ids()).union(self.tokenizer.end_ids if self.tokenizer else ())
 

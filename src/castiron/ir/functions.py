@@ -17,6 +17,10 @@ def multiply(a: Expr, b: Expr) -> Expr:
     return a * b
 
 
+def multiply_above_one(x: Expr, excess: Expr) -> Expr:
+    return x * (1.0 + excess)
+
+
 def same(x: Expr) -> Expr:
     return x
 

@@ -6,12 +6,13 @@ from castiron.errors import CastironError
 from castiron.ir.buffers import BufferSpec, Role
 from castiron.ir.dims import Dim, fixed
 from castiron.ir.dtypes import I32
-from castiron.ir.functions import add, gated, multiply, times
+from castiron.ir.functions import add, gated, multiply, multiply_above_one, times
 from castiron.ir.philox import KEEP_ALL, keep_threshold
 from castiron.models.buffers import CONTEXT
 from castiron.models.tracer import Tracer
 from castiron.primitives import (
     Attention,
+    Band,
     CacheWrite,
     CrossEntropy,
     Draw,
@@ -75,28 +76,36 @@ def linear(net: Tracer, name: str, x: BufferSpec, weight: str, bias: str) -> Buf
 
 
 def norm(net: Tracer, prefix: str, x: BufferSpec) -> BufferSpec:
-    x = net.apply(f"{prefix}_normalized", Normalize(net.config.norm_epsilon, net.config.layer_norm), x)
-    beta = net.get(f"{prefix}_beta")
-    x = net.map(f"{prefix}_scaled" if beta else f"{prefix}_output", multiply, x, net[f"{prefix}_gamma"])
+    """Over each row, or each head if the gain is that short. A model without this gain has no such norm."""
+    config, gamma, beta = net.config, net.get(f"{prefix}_gamma"), net.get(f"{prefix}_beta")
+    if not gamma:
+        return x
+    head_dim = 0 if gamma.shape == x.shape[1:] else config.head_dim
+    x = net.apply(f"{prefix}_normalized", Normalize(config.norm_epsilon, config.layer_norm, head_dim), x)
+    scaling = multiply_above_one if config.gains_above_one else multiply
+    x = net.map(f"{prefix}_scaled" if beta else f"{prefix}_output", scaling, x, gamma)
     return net.map(f"{prefix}_output", add, x, beta) if beta else x
 
 
 def attention(net: Tracer, x: BufferSpec) -> BufferSpec:
+    config, layer = net.config, net.layer or 0
     q, k, v = (linear(net, name, x, f"w{name}", f"b{name}") for name in "qkv")
-    if turns := net.get("rope_turns"):
-        q = net.apply("q_rope", Rope(net.config.head_dim), q, turns)
-        k = net.apply("k_rope", Rope(net.config.head_dim), k, turns)
-    scale = net.config.attention_scale(net.layer or 0)
+    q, k, window = norm(net, "q_norm", q), norm(net, "k_norm", k), config.windows.get(layer)
+    if config.rotation and layer not in config.unrotated:
+        turns = net["local_rope_turns" if window and config.local_rotation else "rope_turns"]
+        q = net.apply("q_rope", Rope(config.head_dim), q, turns)
+        k = net.apply("k_rope", Rope(config.head_dim), k, turns)
+    scale, band = config.attention_scale(layer), Band(window - 1 if window else None, 0)
     if net.get("k_cache"):
         places = [net[name] for name in ("positions", "seats", "page_table")]
         keys = net.apply("k_cache_written", CacheWrite(), k, net["k_cache"], *places)
         values = net.apply("v_cache_written", CacheWrite(), v, net["v_cache"], *places)
         inputs = q, keys, values, *places, net["first_rows"]
-        mixed = net.apply("attn_output attn_scores attn_probs", Attention(scale, CONTEXT), *inputs)
+        mixed = net.apply("attn_output attn_scores attn_probs", Attention(scale, CONTEXT, band), *inputs)
     else:
         places = [net[name] for name in ("positions", "lengths", "samples", "dropout_key")]
         draw = _draw(net, "attn_probs", net.config.dropout.attention)
-        op = SelfAttention(scale, net.config.head_dim, net.attention_dtype, draw, CONTEXT)
+        op = SelfAttention(scale, net.config.head_dim, net.attention_dtype, draw, CONTEXT, band)
         mixed = net.apply("attn_output attn_log_sums", op, q, k, v, *places)
     projected = linear(net, "proj_output", mixed, "wo", "bo")
     net.alias("attn_out", mixed)
@@ -114,8 +123,10 @@ def mlp(net: Tracer, x: BufferSpec) -> BufferSpec:
 
 def pre_norm_layer(net: Tracer, x: BufferSpec) -> BufferSpec:
     rate = net.config.dropout.residual
-    x = net.map("residual1", add, x, dropout(net, "proj_output", attention(net, norm(net, "ln1", x)), rate))
-    return net.map("residual2", add, x, dropout(net, "mlp_down_out", mlp(net, norm(net, "ln2", x)), rate))
+    mixed = norm(net, "proj_norm", attention(net, norm(net, "ln1", x)))
+    x = net.map("residual1", add, x, dropout(net, "proj_output", mixed, rate))
+    recalled = norm(net, "mlp_norm", mlp(net, norm(net, "ln2", x)))
+    return net.map("residual2", add, x, dropout(net, "mlp_down_out", recalled, rate))
 
 
 def embed(net: Tracer) -> BufferSpec:
@@ -123,9 +134,12 @@ def embed(net: Tracer) -> BufferSpec:
     if drawn := net.get("drawn"):
         ids = net.apply("recalled_ids", Recall(), ids, net["seats"], drawn)
     x = net.apply("embedded_tokens", Gather(), net["token_embedding"], ids)
-    if table := net.get("rope_table"):
-        net.apply("rope_turns", Gather(), table, net["positions"])
-    else:
+    if net.config.embedding_scale != 1:
+        x = net.map("embedded_scaled", times(net.config.embedding_scale), x)
+    for kind in ("rope", "local_rope"):
+        if table := net.get(f"{kind}_table"):
+            net.apply(f"{kind}_turns", Gather(), table, net["positions"])
+    if not net.config.rotation:
         x = net.map(
             "embedded", add, x, net.apply("embedded_positions", Gather(), net["position_embedding"], net["positions"])
         )

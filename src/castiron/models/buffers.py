@@ -71,6 +71,22 @@ def has_attention_bias(config: Config, mode: Mode) -> bool:
     return config.attention_bias
 
 
+def has_projection_bias(config: Config, mode: Mode) -> bool:
+    return config.projection_bias
+
+
+def has_local_rope(config: Config, mode: Mode) -> bool:
+    return config.local_rotation is not None
+
+
+def has_head_norms(config: Config, mode: Mode) -> bool:
+    return config.head_norms
+
+
+def has_branch_norms(config: Config, mode: Mode) -> bool:
+    return config.branch_norms
+
+
 def has_mlp_bias(config: Config, mode: Mode) -> bool:
     return config.mlp_bias
 
@@ -111,6 +127,7 @@ DECODER: tuple[BufferSpec, ...] = (
     _weight("token_embedding", shape=(VOCAB, EMBED), dtype=MATRIX),
     _weight("position_embedding", shape=(POSITIONS, EMBED), condition=learns_positions),
     _weight("rope_table", shape=(CONTEXT, HEAD_DIM), condition=uses_rope),
+    _weight("local_rope_table", shape=(CONTEXT, HEAD_DIM), condition=has_local_rope),
     _weight("final_gamma", shape=(EMBED,)),
     _weight("final_beta", shape=(EMBED,), optional=True, condition=uses_layer_norm),
     _weight("lm_head", shape=(VOCAB, EMBED), dtype=MATRIX, alias_of="token_embedding", condition=ties_head),
@@ -123,10 +140,13 @@ DECODER: tuple[BufferSpec, ...] = (
     _bias("bq", shape=(HEADS * HEAD_DIM,), condition=has_attention_bias),
     _bias("bk", shape=(KV_HEADS * HEAD_DIM,), condition=has_attention_bias),
     _bias("bv", shape=(KV_HEADS * HEAD_DIM,), condition=has_attention_bias),
+    _gain("q_norm_gamma", shape=(HEAD_DIM,), condition=has_head_norms),
+    _gain("k_norm_gamma", shape=(HEAD_DIM,), condition=has_head_norms),
     _cache("k_cache", shape=(KV_HEADS, CACHE_TOKENS.aligned(PAGE_TOKENS), HEAD_DIM)),
     _cache("v_cache", shape=(KV_HEADS, CACHE_TOKENS.aligned(PAGE_TOKENS), HEAD_DIM)),
     _matrix("wo", shape=(EMBED, HEADS * HEAD_DIM)),
-    _bias("bo", shape=(EMBED,), condition=has_attention_bias),
+    _bias("bo", shape=(EMBED,), condition=has_projection_bias),
+    _gain("proj_norm_gamma", condition=has_branch_norms),
     _gain("ln2_gamma"),
     _bias("ln2_beta", shape=(EMBED,), condition=uses_layer_norm),
     _matrix("mlp_gate_w", shape=(HIDDEN, EMBED), condition=has_gate),
@@ -135,6 +155,7 @@ DECODER: tuple[BufferSpec, ...] = (
     _bias("mlp_up_b", shape=(HIDDEN,), condition=has_mlp_bias),
     _matrix("mlp_down_w", shape=(EMBED, HIDDEN)),
     _bias("mlp_down_b", shape=(EMBED,), condition=has_mlp_bias),
+    _gain("mlp_norm_gamma", condition=has_branch_norms),
 )
 
 # What a layer may hold, in some family. A plan answers None for those that a model lacks.

@@ -1,7 +1,7 @@
 """What the shared blocks need to know of a model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from castiron.errors import CastironError
@@ -56,9 +56,17 @@ class Config:
     attention_scale: Callable[[int], float]  # Of the layer's index.
     tied_head: bool
     rotation: Rotation | None = None  # Without RoPE, positions are learned.
+    local_rotation: Rotation | None = None  # If the layers that have a window turn differently.
+    unrotated: Collection[int] = ()  # Layers with no positions at all.
+    windows: Mapping[int, int] = field(default_factory=dict)  # By layer: how many tokens each sees, with itself.
+    embedding_scale: float = 1.0
     layer_norm: bool = False  # Instead of RMSNorm.
+    gains_above_one: bool = False  # Norms store their gain less one.
+    head_norms: bool = False  # On queries and keys.
+    branch_norms: bool = False  # On what attention and the MLP add to the residual.
     gated_mlp: bool = False
     attention_bias: bool = False
+    projection_bias: bool = False
     mlp_bias: bool = False
     lora: Lora | None = None
     dropout: DropoutRates = NO_DROPOUT  # In training.
@@ -66,12 +74,12 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
-            raise CastironError(f"config.json has {self.heads} heads, which {self.kv_heads} key heads cannot share.")
+            raise CastironError(f"The model has {self.heads} heads, which {self.kv_heads} key heads cannot share.")
         if self.heads // self.kv_heads * self.head_dim > MAX_GROUP_VALUES:
             raise CastironError(
-                f"config.json gives one key head over {MAX_GROUP_VALUES:,} query values, which is too many."
+                f"The model gives one key head over {MAX_GROUP_VALUES:,} query values, which is too many."
             )
         if not 0 < self.head_dim <= MAX_HEAD_DIM or (self.rotation and self.head_dim % 2):
             raise CastironError(
-                f"config.json gives heads of size {self.head_dim}: it must be 1 to {MAX_HEAD_DIM}, and even for RoPE."
+                f"The model has heads of size {self.head_dim}: it must be 1 to {MAX_HEAD_DIM}, and even for RoPE."
             )

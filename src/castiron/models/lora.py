@@ -3,7 +3,8 @@
 from castiron.ir.buffers import BufferSpec, Mode, Scope
 from castiron.models.buffers import ADAPTER, MATRIX, RANK, has_lora
 from castiron.models.config import Config, Lora
-from castiron.models.family import Family, Naming, Source
+from castiron.models.family import Family
+from castiron.models.naming import Naming, Source
 from castiron.models.options import Options
 
 MAX_RANK = 4096

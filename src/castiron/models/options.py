@@ -1,7 +1,7 @@
 """Typed, checked access to the settings in a model's JSON files."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -56,6 +56,16 @@ class Options:
         if not isinstance(value, str) or value not in choices:
             self.refuse(key, f"Castiron supports {', '.join(choices)}")
         return choices[value]
+
+    def listed(self, key: str, count: int, fits: Callable[[Any], bool], kind: str) -> list[Any]:
+        value = self.values.get(key)
+        if not isinstance(value, list) or len(value) != count or not all(map(fits, value)):
+            self.refuse(key, f"it must list {count} {kind}")
+        return value
+
+    def with_defaults(self, **defaults: Any) -> "Options":
+        """For keys that are missing. One that is null stays so."""
+        return Options({**defaults, **self.values}, self.origin)
 
     def section(self, key: str) -> "Options":
         value = self._get(key, {})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,14 +14,26 @@ from castiron.models.options import Options
 class Rotation:
     frequencies: Array  # [head_dim / 2], in radians per position
     gain: float = 1.0
+    long_frequencies: Array | None = None  # For a context beyond `trained`.
+    trained: int = 0
+    scaling: Options = field(default_factory=lambda: Options({}))  # What it was made from.
 
-    def table(self, positions: slice) -> Array:
+    def table(self, context: int, positions: slice) -> Array:
         """[positions, head_dim]: cosines, then sines. The angles round in f32, as they did in training."""
-        angles = np.arange(positions.start, positions.stop, dtype=np.float32)[:, None] * self.frequencies.astype(
-            np.float32
-        )
+        chosen = self.frequencies if self.long_frequencies is None or context <= self.trained else self.long_frequencies
+        angles = np.arange(positions.start, positions.stop, dtype=np.float32)[:, None] * chosen.astype(np.float32)
         turns: Array = np.concatenate([np.cos(angles), np.sin(angles)], 1) * np.float32(self.gain)
         return turns
+
+
+def plain_frequencies(theta: float, head_dim: int) -> Array:
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    frequencies: Array = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    return frequencies
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _linear(frequencies: Array, scaling: Options) -> Rotation:
@@ -48,18 +60,29 @@ def _yarn(frequencies: Array, scaling: Options) -> Rotation:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained / (2 * math.pi * times)) / math.log(scaling.positive("rope_theta"))
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = pair_that_turns(scaling.positive("beta_fast", 32)), pair_that_turns(scaling.positive("beta_slow", 1))
     if scaling.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    usual = gain(1)
+    usual = yarn_gain(factor)
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):
-        usual = gain(scaling.positive("mscale")) / gain(scaling.positive("mscale_all_dim"))
+        usual = yarn_gain(factor, scaling.positive("mscale")) / yarn_gain(factor, scaling.positive("mscale_all_dim"))
     stretched = (np.arange(pairs) - first) / (last - first or 0.001)
     return Rotation(_blend(frequencies, factor, stretched), scaling.positive("attention_factor", usual))
+
+
+def _longrope(frequencies: Array, scaling: Options) -> Rotation:
+    def is_factor(value: object) -> bool:
+        return isinstance(value, int | float) and 0 < value < math.inf
+
+    factors = (
+        scaling.listed(f"{kind}_factor", len(frequencies), is_factor, "numbers above 0") for kind in ("short", "long")
+    )
+    short, long = (frequencies / np.array(each, np.float32) for each in factors)
+    trained = scaling.size("original_max_position_embeddings", limit=2**32)
+    factor = scaling.positive("factor", scaling.positive("max_position_embeddings") / trained)
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(trained, 2)))
+    return Rotation(short, scaling.positive("attention_factor", usual), long, trained)
 
 
 _SCALINGS: dict[str, Callable[[Array, Options], Rotation]] = {
@@ -67,6 +90,7 @@ _SCALINGS: dict[str, Callable[[Array, Options], Rotation]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }
 
 
@@ -87,7 +111,7 @@ def read_rotation(options: Options, head_dim: int, max_context: int) -> Rotation
     theta = scaling.positive("rope_theta")
     if theta <= 1:
         scaling.refuse("rope_theta", "it must be above 1")
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     key = "type" if "type" in scaling and "rope_type" not in scaling else "rope_type"
-    return scaling.choice(key, _SCALINGS, None if "factor" in scaling else "default")(frequencies, scaling)
+    stretch = scaling.choice(key, _SCALINGS, None if "factor" in scaling else "default")
+    named = Options({**scaling.values, "rope_type": scaling.values.get(key)}, scaling.origin)
+    return replace(stretch(plain_frequencies(theta, head_dim), scaling), scaling=named)

@@ -36,6 +36,9 @@ class _NumPy:
         address: int = array.ctypes.data
         return address
 
+    def backed(self, name: str, array: Data) -> Data:
+        return array
+
     def new(self, shape: Sequence[int], dtype: str, device: Any) -> Data:
         return np.empty(shape, dtype)  # NumPy knows bfloat16 by name once the caller has imported ml_dtypes.
 

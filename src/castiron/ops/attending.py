@@ -103,6 +103,8 @@ def attention(
     library = library_of("q", q)
     if k is None or v is None:
         raise CastironError("k and v must both be given.")
+    if isinstance(causal, library.kind):
+        raise CastironError("causal must be True or False. Pass a mask by its name.")
     inputs, (before, after) = present(library, _ARRAYS, (q, k, v, mask, alibi_slopes)), _band(window)
     scale = None if scale is None else require_number("scale", scale, -3e38, 3e38)
     strides = library.strides(q)

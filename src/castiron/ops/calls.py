@@ -81,6 +81,11 @@ def forget() -> None:
 def execute(library: Library, job: Job, arrays: Sequence[Data], numbers: Sequence[int]) -> list[Data]:
     """Gives the outputs that are not among `arrays`."""
     addresses = list(map(library.address, arrays))
+    if 0 in addresses:
+        arrays = [
+            x if at else library.backed(name, x) for name, x, at in zip(job.names, arrays, addresses, strict=True)
+        ]
+        addresses = list(map(library.address, arrays))
     key = job, library.threads(), *map(library.fingerprint, arrays), *[address & 15 for address in addresses]
     if (plan := _plans.get(key)) is None:
         if len(_plans) >= _MOST_PLANS:

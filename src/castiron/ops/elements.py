@@ -15,7 +15,7 @@ from castiron.ir.formula import Expr, Formula, trace_anew
 from castiron.ops.vocabulary import ALIASES, FUNCTIONS
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid")
-_MOST_STEPS = 1000
+_UPDATES, _MOST_STEPS = ("add", "sub", "mul", "div", "pow"), 1000
 
 
 class _Script:
@@ -52,9 +52,9 @@ class _Script:
         return Element(self, len(self.lines))
 
 
-def _method(name: str, reflected: bool = False) -> Callable[..., Any]:
+def _method(name: str, reflected: bool = False, inplace: bool = False) -> Callable[..., Any]:
     def method(self: "Element", *others: Any) -> "Element":
-        return self.script.call(name, *others, self) if reflected else self.script.call(name, self, *others)
+        return self.script.call(name, *((*others, self) if reflected else (self, *others)), inplace=inplace)
 
     return method
 
@@ -69,6 +69,8 @@ class Element:
     __sub__, __rsub__, __pow__, __rpow__ = _method("sub"), _method("sub", True), _method("pow"), _method("pow", True)
     __truediv__, __rtruediv__, __neg__, __abs__ = _method("div"), _method("div", True), _method("neg"), _method("abs")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = (_method(name, inplace=True) for name in _UPDATES)
+    __pos__, __mod__, __floordiv__ = _method("float"), _method("remainder"), _method("floor_divide")
     __eq__, __ne__ = _method("eq"), _method("ne")
     __and__, __or__, __invert__ = _method("mul"), _method("maximum"), _method("logical_not")
 
@@ -133,7 +135,7 @@ def as_formula(text: str, constants: Sequence[float], gated: bool) -> Formula:
             named = {key: meaning(word) for key, _, word in (each.partition("=") for each in words if "=" in each)}
             try:
                 values.append(FUNCTIONS[name](*(meaning(word) for word in words if "=" not in word), **named))
-            except TypeError as error:
+            except (TypeError, ValueError) as error:
                 raise CastironError(f"An epilogue calls {name} with arguments that cannot be fused: {error}.") from None
         result = values[-1] if isinstance(values[-1], Expr) else FUNCTIONS["zeros_like"](x) + values[-1]
         return functools.reduce(operator.mul, factors, result)

@@ -7,16 +7,18 @@ from castiron.errors import CastironError
 from castiron.ops.attending import attention
 from castiron.ops.library import Data
 
+# With "sdpa" in the name, transformers refuses the models that would misread its masks.
+_NAME = "castiron_sdpa"
 _REFUSED = {"softcap": "soft-capping", "s_aux": "attention sinks", "head_mask": "a head mask", "cache": "a paged cache"}
 
 
-def register_attention(name: str = "castiron") -> str:
+def register_attention() -> str:
     """Gives the name to pass as `attn_implementation`."""
     import transformers.masking_utils
 
-    transformers.AttentionInterface.register(name, _attend)
-    transformers.AttentionMaskInterface.register(name, transformers.masking_utils.sdpa_mask)
-    return name
+    transformers.AttentionInterface.register(_NAME, _attend)
+    transformers.AttentionMaskInterface.register(_NAME, transformers.masking_utils.sdpa_mask)
+    return _NAME
 
 
 def _attend(
@@ -35,6 +37,8 @@ def _attend(
     for name, feature in _REFUSED.items():
         if others.get(name) is not None:
             raise CastironError(f"This model's attention has {feature} ({name}), which ours lacks. Use eager.")
+    if v.shape[3] != k.shape[3]:
+        raise CastironError("This model's values and keys differ in head size, which our attention lacks. Use eager.")
     causal = (
         attention_mask is None
         and q.shape[2] > 1

@@ -38,6 +38,9 @@ class Library(Protocol):
 
     def address(self, array: Data) -> int: ...
 
+    def backed(self, name: str, array: Data) -> Data:
+        """Its values in memory, for one whose address is null."""
+
     def new(self, shape: Sequence[int], dtype: str, device: Any) -> Data:
         """It holds anything."""
 
@@ -83,6 +86,19 @@ def pytorch() -> Library:
     except ModuleNotFoundError as error:
         raise CastironError(f"A device other than cpu gives a tensor, and so needs PyTorch: {error}.") from error
     return tensors.PYTORCH
+
+
+def fill(library: Library, name: str, out: Data, result: Data) -> Data:
+    """For a result that could not be written in place."""
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        wanted, found = (
+            f"{each.dtype} {list(each.shape)} on {each.device}" for each in map(library.facts, (result, out))
+        )
+        raise CastironError(f"{ARGUMENTS[name]} must be {wanted}, but it is {found}.")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise CastironError(f"{ARGUMENTS[name]} must be writable.")
+    out[...] = result
+    return out
 
 
 def present(library: Library, names: Sequence[str], arrays: Sequence[Data]) -> dict[str, Data]:

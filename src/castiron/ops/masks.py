@@ -15,11 +15,11 @@ from castiron.ops.seeds import resolve_key, threshold_of
 from castiron.primitives import Draw, DropAlone, MaskForm, ShowMask
 
 _AXES = ROWS, Dim("items")
-_MOST_ROWS, _MOST_COLUMNS = 2**32, 2**35  # What the generator's counter can tell apart.
+_COUNTED_ROWS, _COUNTED_COLUMNS = 2**32, 2**35  # What the generator's counter can tell apart.
 
 
 def _require_countable(name: str, shape: Sequence[int]) -> None:
-    if math.prod(shape[:-1]) >= _MOST_ROWS or math.prod(shape[-1:]) > _MOST_COLUMNS:
+    if math.prod(shape[:-1]) >= _COUNTED_ROWS or math.prod(shape[-1:]) > _COUNTED_COLUMNS:
         raise CastironError(f"{name} is {list(shape)}, but a mask has fewer than 2^32 rows, and at most 2^35 columns.")
 
 
@@ -99,7 +99,10 @@ def _home(device: Any, *key: Any) -> tuple[Library, Any]:
     if str(device).split(":")[0] not in ("cpu", "cuda"):
         raise CastironError(f"There is no device {device!r}. Choose cpu, cuda or cuda:N.")
     if not isinstance(device, str) or device != "cpu":
-        return pytorch(), device
+        library = pytorch()
+        if str(device) != "cpu" and not sys.modules["torch"].cuda.is_available():
+            raise CastironError(f"device is {device}, but PyTorch finds no GPU.")
+        return library, device
     torch = sys.modules.get("torch")
     tensors = [each for each in key if torch is not None and isinstance(each, torch.Tensor)]
     return (pytorch(), tensors[0].device) if tensors else (numpy(), device)

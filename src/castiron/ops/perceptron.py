@@ -13,7 +13,7 @@ from castiron.ir.functions import multiply, times
 from castiron.ir.graph import Graph, Primitive
 from castiron.ir.philox import KEEP_ALL
 from castiron.ops.elements import as_formula, as_text
-from castiron.ops.library import Data, Library, library_of, present
+from castiron.ops.library import Data, Library, fill, library_of, present
 from castiron.ops.recipe import FLOAT_NAMES, MOST_ROWS, ROWS, Lying, Operand, Use, key_uses
 from castiron.ops.seeds import resolve_key, threshold_of
 from castiron.primitives import ADD, Draw, Dropout, DropoutMask, Map, Matmul
@@ -81,13 +81,13 @@ class Mlp(NamedTuple):
 
     def trace(self, graph: Graph, given: Mapping[str, BufferSpec]) -> list[BufferSpec]:
         def apply(op: Primitive, *inputs: BufferSpec) -> BufferSpec:
-            return graph.apply(op, inputs, [f"{op.name}{len(graph.nodes)}"])[0]
+            return graph.apply(op, inputs, [f"{op.name}_{len(graph.nodes)}"])[0]
 
         def plus(x: BufferSpec, name: str) -> BufferSpec:
             return apply(ADD, x, given[name]) if name in given else x
 
-        outputs = [given["a"]]
-        settings = zip(_LAYERS, self[:2], self.constants, (self.threshold1, self.threshold2), strict=False)
+        outputs, epilogues = [given["a"]], (self.epilogue1, self.epilogue2)
+        settings = zip(_LAYERS, epilogues, self.constants, (self.threshold1, self.threshold2), strict=False)
         for index, (layer, epilogue, scale, threshold) in enumerate(settings):
             x, *gates = (
                 apply(Matmul(), outputs[-1], given[name]) for name in (layer.weight, layer.gate) if name in given
@@ -107,7 +107,8 @@ class Mlp(NamedTuple):
                     apply(DropoutMask(draw, fixed(x.shape[1]), ROWS), given["seed"], given["offset"]),
                 )
             outputs.append(plus(x, layer.residual))
-        return outputs[:0:-1]
+        _, hidden, result = outputs
+        return [result, hidden]
 
 
 def mlp(
@@ -161,10 +162,7 @@ def mlp(
     results = _each_matrix(library, recipe, inputs, seed, offset, itertools.count(0, 2))
     for name, result in zip(recipe.results, results, strict=True):
         if name in outs:
-            Operand(name, tuple(outs[name].shape), "").require(
-                outs[name].shape == result.shape, f"be {list(result.shape)}"
-            )
-            outs[name][...] = result
+            fill(library, name, outs[name], result)
     return results[0] if out is None else out
 
 

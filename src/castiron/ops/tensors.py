@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from castiron.errors import CastironError
@@ -15,7 +16,7 @@ from castiron.ops import custom_ops
 from castiron.ops.autograd import apply_eagerly
 from castiron.ops.calls import Job, describe, execute, require_one_device
 from castiron.ops.layouts import new_strides
-from castiron.ops.library import Data, Facts, Key
+from castiron.ops.library import Data, Facts, Key, fill
 from castiron.ops.recipe import ARGUMENTS, DTYPE_NAMES, DTYPES, Operand, Recipe
 from castiron.ops.seeds import GENERATOR
 
@@ -32,6 +33,8 @@ class _PyTorch:
     def apply(
         self, recipe: Recipe, inputs: dict[str, Data], numbers: Sequence[int], outs: Mapping[str, Data]
     ) -> Sequence[Data]:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs.values())):
+            raise CastironError("Castiron's operations have no forward-mode derivative.")
         if torch._C._is_any_autocast_enabled():
             inputs = _autocast(inputs)
         wanted = tuple([name for name, each in inputs.items() if each.requires_grad]) if torch.is_grad_enabled() else ()
@@ -51,7 +54,7 @@ class _PyTorch:
         if not outs:
             return results[: len(recipe.results)]
         named = zip(recipe.results, results, strict=False)
-        return [_fill(name, outs[name], each) if name in outs else each for name, each in named]
+        return [fill(self, name, outs[name], each) if name in outs else each for name, each in named]
 
     def fingerprint(self, array: Data) -> Hashable:
         return array.shape, array.stride(), array.dtype, array.device, array.is_neg()
@@ -67,6 +70,13 @@ class _PyTorch:
 
     address = staticmethod(Tensor.data_ptr)
 
+    def backed(self, name: str, array: Data) -> Data:
+        if array._is_zerotensor():  # Autograd's stand-in for a gradient of zeros.
+            return array.new_zeros(array.shape)
+        if array.numel():
+            raise CastironError(f"{ARGUMENTS.get(name, name)} has no memory: its storage was freed.")
+        return array
+
     def new(self, shape: Sequence[int], dtype: str, device: Any) -> Data:
         return torch.empty(shape, dtype=_DTYPES[dtype], device=device)
 
@@ -74,11 +84,9 @@ class _PyTorch:
         return partial(torch.empty_strided, shape, strides, dtype=_DTYPES[dtype], device=torch.device(device))
 
     def integers(self, values: Any, like: Data) -> Data:
-        return (
-            values.to(like.device)
-            if isinstance(values, Tensor)
-            else torch.tensor(values, dtype=torch.int64, device=like.device)
-        )
+        if isinstance(values, Tensor):
+            return values.to(like.device)
+        return torch.tensor(values, dtype=torch.int64, device=like.device)
 
     def peek(self, values: Any) -> Any:
         if torch.compiler.is_compiling() or (isinstance(values, Tensor) and not values.is_cpu):
@@ -110,6 +118,10 @@ class _PyTorch:
 
 def _dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _is_traced() -> bool:
@@ -163,13 +175,6 @@ def _autocast(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     dtype, halves = torch.get_autocast_dtype(kind), (torch.float16, torch.bfloat16)
     lowered = {**dict.fromkeys(_FACTORS, (torch.float32, *halves)), **dict.fromkeys(_ADDED, halves)}
     return {name: each.to(dtype) if each.dtype in lowered.get(name, ()) else each for name, each in inputs.items()}
-
-
-def _fill(name: str, out: Tensor, result: Tensor) -> Tensor:
-    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
-        wanted, found = (f"{_dtype_name(each)} {list(each.shape)} on {each.device}" for each in (result, out))
-        raise CastironError(f"{ARGUMENTS[name]} must be {wanted}, but it is {found}.")
-    return out.copy_(result)
 
 
 PYTORCH = _PyTorch()

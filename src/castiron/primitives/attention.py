@@ -13,6 +13,7 @@ from castiron.ir.buffers import BufferSpec
 from castiron.ir.dims import Extent, fixed
 from castiron.ir.dtypes import F32, I32, Array
 from castiron.ir.graph import Pattern, Primitive, Result, require
+from castiron.primitives.self_attention import CAUSAL, Band
 
 PAGE_TOKENS = 64
 
@@ -50,7 +51,7 @@ class CacheWrite(Primitive):
 
 @dataclass(frozen=True)
 class Attention(Primitive):
-    """softmax(scale q k) v over each token's own sequence, up to its own position.
+    """softmax(scale q k) v over each token's own sequence, up to its own position and as far back as `band` allows.
 
     Inputs: q [tokens, heads * head_dim], the key cache, the value cache, the places, and `first_rows` [sequences],
     where each sequence starts on the token axis.
@@ -59,6 +60,7 @@ class Attention(Primitive):
 
     scale: float
     keys: Extent  # The length of the longest sequence, or more.
+    band: Band = CAUSAL
 
     def infer(self, *inputs: BufferSpec) -> list[Result]:
         q, keys, values, *places, _ = inputs
@@ -82,7 +84,8 @@ class Attention(Primitive):
             seat, seen = seats[rows[0]], np.arange(positions[rows].max() + 1)
             slots, block = _slots(page_table, seat, seen), np.s_[:, :, rows[0] : rows[-1] + 1, : len(seen)]
             products = queries[:, :, rows] @ keys[:, None, slots].swapaxes(2, 3) * self.scale
-            scores[block] = np.where(seen <= positions[rows, None], products, -np.inf)
+            distances, reach = positions[rows, None] - seen, len(seen) if self.band.before is None else self.band.before
+            scores[block] = np.where((distances >= 0) & (distances <= reach), products, -np.inf)
             weights = np.exp(scores[block] - scores[block].max(-1, keepdims=True))
             probabilities[block] = weights / weights.sum(-1, keepdims=True)
             output[:, :, rows] = probabilities[block] @ values[:, None, slots]

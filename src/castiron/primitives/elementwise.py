@@ -16,14 +16,20 @@ from castiron.ir.graph import Backward, Pattern, Primitive, Result, Specs, requi
 SCALAR: Shape = (1,)
 
 
+def _repeats_in(vector: Shape, shape: Shape) -> bool:
+    return vector in (shape[1:], SCALAR) or (len(vector) == 1 < len(shape) and fixed(shape[1]) % fixed(vector[0]) == 0)
+
+
 def _common_shape(formula: Formula, inputs: Specs) -> Shape:
     shape = max((each.shape for each in inputs), key=lambda shape: (len(shape), shape != SCALAR))
-    fits = all(each.shape in (shape, shape[1:], SCALAR) and each.dtype in FLOATS for each in inputs)
+    fits = all((each.shape == shape or _repeats_in(each.shape, shape)) and each.dtype in FLOATS for each in inputs)
     require(fits and len(shape) <= 2 and len(inputs) == formula.arity, f"{formula.name} cannot take", *inputs)
     return shape
 
 
 def _evaluate(formula: Formula, inputs: Sequence[Array]) -> list[Array]:
+    width = max(each.shape[-1] for each in inputs)
+    inputs = [np.tile(each, width // len(each)) if each.ndim == 1 else each for each in inputs]
     shape = np.broadcast_shapes(*(each.shape for each in inputs))
     with np.errstate(over="ignore"):
         return [np.broadcast_to(np.float32(each), shape) for each in formula.evaluate(NUMPY, *inputs)]
@@ -31,7 +37,7 @@ def _evaluate(formula: Formula, inputs: Sequence[Array]) -> list[Array]:
 
 @dataclass(frozen=True)
 class Map(Primitive):
-    """Inputs are [rows, columns]; or [columns], which all rows share; or [1], which all elements share."""
+    """Inputs are [rows, columns]; or a vector, which repeats along every row: [columns], [head_dim] or [1]."""
 
     formula: Formula
     in_place: bool = False  # Then the results overwrite the first inputs.
@@ -67,19 +73,19 @@ ADD = Map(trace(add, 2))
 
 @dataclass(frozen=True)
 class AddRows(Primitive):
-    """Inputs: totals [columns], then those of a formula, as for `Map`. Adds the formula's rows to the totals."""
+    """Inputs: totals, which repeat along a row, then those of a formula, as for `Map`. Adds its results to them."""
 
     formula: Formula
     updates = (0,)
 
     def infer(self, *inputs: BufferSpec) -> list[Result]:
         totals, *operands = inputs
-        require(_common_shape(self.formula, operands)[1:] == totals.shape, "each column needs a total", *inputs)
+        require(_repeats_in(totals.shape, _common_shape(self.formula, operands)), "each column needs a total", *inputs)
         return [Result(totals.shape, F32)]
 
     def compute(self, *inputs: Array) -> list[Array]:
         totals, *operands = inputs
-        return [totals + _evaluate(self.formula, operands)[0].sum(0)]
+        return [totals + _evaluate(self.formula, operands)[0].reshape(-1, len(totals)).sum(0)]
 
     def rounded_inputs(self, *inputs: BufferSpec) -> Sequence[int]:
         """A bias's gradient does not keep a buffer wide that products round anyway."""

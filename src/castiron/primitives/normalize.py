@@ -5,23 +5,32 @@ from dataclasses import dataclass
 import numpy as np
 
 from castiron.ir.buffers import BufferSpec
+from castiron.ir.dims import fixed
 from castiron.ir.dtypes import F32, Array
 from castiron.ir.graph import Backward, Pattern, Primitive, Result, Specs, require
 
 
 @dataclass(frozen=True)
 class Normalize(Primitive):
-    """x / sqrt(mean(x^2) + epsilon) over each row: RMSNorm, or LayerNorm if the row is `centered` first."""
+    """x / sqrt(mean(x^2) + epsilon) over each row: RMSNorm, or LayerNorm if the row is `centered` first.
+
+    With `head_dim`, each head of a row is taken by itself.
+    """
 
     epsilon: float
     centered: bool
+    head_dim: int = 0
     pattern = Pattern.ROW
     exact_inputs = (0,)
 
     def infer(self, *inputs: BufferSpec) -> list[Result]:
         (x,) = inputs
         require(len(x.shape) == 2 and x.dtype == F32, "normalize takes f32 rows", x)
+        require(not self.head_dim or fixed(x.shape[1]) % self.head_dim == 0, "a row must be whole heads", x)
         return [Result(x.shape, F32)]
+
+    def runs(self, x: Array) -> Array:
+        return x.reshape(-1, self.head_dim or x.shape[1])
 
     def center(self, x: Array) -> Array:
         return x - x.mean(-1, keepdims=True) if self.centered else x
@@ -31,8 +40,8 @@ class Normalize(Primitive):
         return deviation
 
     def compute(self, *inputs: Array) -> list[Array]:
-        (x,) = inputs
-        return [self.center(x) / self.deviation(x)]
+        x = self.runs(*inputs)
+        return [(self.center(x) / self.deviation(x)).reshape(inputs[0].shape)]
 
     def gradient(self, back: Backward, inputs: Specs, outputs: Specs, incoming: BufferSpec) -> None:
         back.add(inputs[0], *back.apply(NormalizeGradient(self), inputs[0], incoming))
@@ -52,7 +61,7 @@ class NormalizeGradient(Primitive):
         return self.forward.infer(x)
 
     def compute(self, *inputs: Array) -> list[Array]:
-        x, incoming = inputs
+        x, incoming = map(self.forward.runs, inputs)
         (y,) = self.forward.compute(x)
         along = (incoming * y).mean(-1, keepdims=True)
-        return [(self.forward.center(incoming) - y * along) / self.forward.deviation(x)]
+        return [((self.forward.center(incoming) - y * along) / self.forward.deviation(x)).reshape(inputs[0].shape)]

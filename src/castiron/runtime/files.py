@@ -6,18 +6,20 @@ from functools import cached_property
 from pathlib import Path
 
 from castiron import checkpoints
-from castiron.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, locate, read_json
+from castiron.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, locate, read_gguf, read_json
 from castiron.errors import CastironError
-from castiron.formats import WEIGHT_DTYPES
+from castiron.formats import CONVERSIONS, WEIGHT_DTYPES
 from castiron.ir.buffers import BufferSpec, Mode, instantiate
 from castiron.ir.dims import fixed
 from castiron.ir.dtypes import BF16, F16, F32, DType
-from castiron.models import Config, Family, Options, identify
+from castiron.models import Config, Family, Options, identify, language_model
 from castiron.models.buffers import ADAPTER, CACHE, MATRIX, config_sizes
+from castiron.models.gguf.names import gguf_naming
+from castiron.models.gguf.reading import read_sampling, read_settings
 from castiron.models.lora import lora_naming, lora_specs, read_lora
 from castiron.runtime.weights import Checkpoint, StoredWeight
 
-Location = str | os.PathLike[str]  # A folder or a hub id.
+Location = str | os.PathLike[str]  # A folder, a GGUF file or a hub id.
 
 _TORCH_DTYPES = {"float32": F32, "bfloat16": BF16, "float16": F16}
 
@@ -29,7 +31,7 @@ def _settings(path: Path) -> Options:
 def _base_of(adapter: Path) -> Location:
     settings = _settings(adapter / ADAPTER_CONFIG)
     base = settings.values.get("base_model_name_or_path")
-    if checkpoints.has_weights(adapter):
+    if checkpoints.has_weights(adapter) and (adapter / "config.json").exists():
         return adapter
     if not isinstance(base, str) or not base:
         settings.refuse("base_model_name_or_path", "load the base model, and give this folder as its adapter")
@@ -39,6 +41,8 @@ def _base_of(adapter: Path) -> Location:
 def lasting_name(source: Location) -> str:
     """One that means the same from any working folder."""
     path = Path(source).expanduser()
+    if path.is_file():  # Its own name finds its other parts, so a link stays.
+        return str(path.parent.resolve() / path.name)
     return str(path.resolve() if path.is_dir() else source)
 
 
@@ -57,6 +61,8 @@ class Adapter:
 
     @staticmethod
     def open(folder: Path, family: Family) -> "Adapter":
+        if folder.is_file():
+            raise CastironError(f"{folder} is a file. Give the folder of a PEFT adapter.")
         settings = _settings(folder / ADAPTER_CONFIG)
         if not (folder / ADAPTER_FILE).exists():
             checkpoints.refuse_other_formats(folder, os.listdir(folder))
@@ -67,7 +73,7 @@ class Adapter:
 @dataclass(frozen=True)
 class ModelFiles:
     source: Location  # Of the base model.
-    folder: Path
+    folder: Path  # Or the GGUF file.
     settings: Options
     family: Family
     config: Config
@@ -84,17 +90,25 @@ class ModelFiles:
                 raise CastironError(f"{source} is an adapter already. Give a base model with the other adapter.")
             adapter, source = folder, _base_of(folder)
             folder = locate(source, weights=False)
-        settings = _settings(folder / "config.json")
+        is_gguf = folder.is_file()
+        settings = (
+            read_settings(read_gguf(folder), str(folder))
+            if is_gguf
+            else language_model(_settings(folder / "config.json"))
+        )
         family, config = identify(settings)
         opened = None if adapter is None else Adapter.open(locate(adapter, weights=False), family)
         if opened:
             dropout = config.dropout._replace(lora=opened.settings.rate("lora_dropout"))
             config = replace(config, lora=read_lora(opened.settings), dropout=dropout)
         files = ModelFiles(source, folder, settings, family, config, opened, lacks_weights=not random_weights)
-        return files.fetched() if files.lacks_weights and checkpoints.weights_at_hand(source) else files
+        return files.fetched() if files.lacks_weights and (is_gguf or checkpoints.weights_at_hand(source)) else files
 
     def fetched(self) -> "ModelFiles":
-        checkpoint = Checkpoint(self.family.naming, checkpoints.read_tensors(locate(self.source)))
+        if self.folder.is_file():
+            checkpoint = Checkpoint(gguf_naming(self.family, self.config), read_gguf(self.folder).tensors, "its header")
+        else:
+            checkpoint = Checkpoint(self.family.naming, checkpoints.read_tensors(locate(self.source)))
         config = replace(self.config, tied_head=checkpoint.settle_head(self.config.tied_head))
         return replace(self, config=config, checkpoint=checkpoint, lacks_weights=False)
 
@@ -106,6 +120,8 @@ class ModelFiles:
 
     @cached_property
     def generation_settings(self) -> Options:
+        if self.folder.is_file():
+            return read_sampling(read_gguf(self.folder), str(self.folder))
         path = self.folder / "generation_config.json"
         return _settings(path) if path.exists() else self.settings
 
@@ -142,14 +158,16 @@ class ModelFiles:
         self, specs: list[BufferSpec], stored: dict[str, StoredWeight], weights: str | None
     ) -> tuple[list[BufferSpec], DType]:
         """Settle the types that were left open. Also gives the type of the cache and of an adapter."""
-        if weights not in (None, *WEIGHT_DTYPES):
-            raise CastironError(f"weights must be one of {', '.join(WEIGHT_DTYPES)}, not {weights!r}.")
+        if weights not in (None, *CONVERSIONS):
+            raise CastironError(f"weights must be one of {', '.join(CONVERSIONS)}, not {weights!r}.")
 
         def matrix_type(spec: BufferSpec) -> DType:
             if weights and fixed(spec.shape[1]) % WEIGHT_DTYPES[weights].block == 0:
-                return WEIGHT_DTYPES[weights]
+                # Four bits would cost the head far more accuracy than they save time.
+                is_head = spec.name == "lm_head" or (self.config.tied_head and spec.name == "token_embedding")
+                return WEIGHT_DTYPES["q8_0" if is_head and WEIGHT_DTYPES[weights].block > 1 else weights]
             if self.checkpoint:
-                return WEIGHT_DTYPES[stored[spec.alias_of or spec.name].tensor.dtype]
+                return stored[spec.alias_of or spec.name].tensor.format()
             return self.settings.choice(
                 "dtype" if "dtype" in self.settings else "torch_dtype", _TORCH_DTYPES, "float32"
             )

@@ -20,7 +20,7 @@ def check_fit(compiled: Compiled) -> None:
     ):  # A dropped model may still hold some.
         capacity = compiled.backend.capacity()
     if (needed := plan.total_bytes + capacity.reserve) > capacity.available:
-        smaller = "a lower memory budget" if plan.regions["gradients"] else "q8_0 weights, a shorter context"
+        smaller = "a lower memory budget" if plan.regions["gradients"] else "q8_0 or q4_0 weights, a shorter context"
         raise CastironError(
             f"This needs {format_bytes(needed)} of {capacity.name} ({describe_regions(plan)}), and "
             f"{format_bytes(capacity.available)} is available. Try {smaller}, a smaller model or another device."

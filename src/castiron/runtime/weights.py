@@ -7,20 +7,21 @@ from functools import partial
 
 import numpy as np
 
+from castiron import formats
 from castiron.backends import ROW_MULTIPLE
 from castiron.checkpoints import StoredTensor
 from castiron.errors import CastironError
 from castiron.ir.buffers import BufferSpec, Role
 from castiron.ir.dims import concrete, round_up
 from castiron.ir.dtypes import Array
+from castiron.models.buffers import CONTEXT
 from castiron.models.config import Config
-from castiron.models.family import Naming, Source
+from castiron.models.naming import Naming, Source
 from castiron.runtime.program import Program
 
 _SLICE_VALUES = 8 << 20  # Bounds how much of a file is resident at once.
-_FLOATS = ("f32", "bf16", "f16")
 
-Rows = Callable[[slice], Array]  # Gives some rows of a weight, in any float type.
+Rows = Callable[[slice], Array]  # Gives some rows of a weight, in any format.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class StoredWeight:
     source: Source
 
     def __call__(self, rows: slice) -> Array:
-        return self.source.select(self.tensor.map())[rows]  # Mapped anew each time, so its pages go with the result.
+        """The file is mapped anew each time, so its pages go with the result."""
+        values = self.source.select(self.tensor.map())[self.source.stored_rows(rows)]
+        return formats.decode(values) - np.float32(self.source.added) if self.source.added else values
 
 
 class Checkpoint:
@@ -37,7 +40,10 @@ class Checkpoint:
 
     def __init__(self, naming: Naming, tensors: Mapping[str, StoredTensor], config_file: str = "config.json") -> None:
         self._naming, self._config_file = naming, config_file
-        self._tensors = {name.removeprefix(naming.prefix): tensor for name, tensor in tensors.items()}
+        self._tensors = {
+            re.sub(f"^{naming.wrapper}", "", name).removeprefix(naming.prefix): tensor
+            for name, tensor in tensors.items()
+        }
         if len(self._tensors) < len(tensors):
             raise CastironError(f"The checkpoint holds a tensor twice, with and without the prefix {naming.prefix!r}.")
 
@@ -89,8 +95,7 @@ def _check(tensor: StoredTensor, spec: BufferSpec, source: Source, config_file: 
             f"Tensor {tensor.name} has shape {list(tensor.shape)}, and {config_file} calls for {list(expected)}. "
             "Check that both come from the same model."
         )
-    if tensor.dtype not in _FLOATS:
-        raise CastironError(f"Tensor {tensor.name} is stored as {tensor.dtype}. Use an f32, bf16 or f16 checkpoint.")
+    tensor.format()
 
 
 def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
@@ -105,7 +110,7 @@ def random_weight(config: Config, seed: int, spec: BufferSpec, rows: slice) -> A
     if spec.name.endswith("_lora_a"):
         return (2 * random.random(shape, np.float32) - 1) * np.float32(shape[1] ** -0.5)
     if len(shape) == 1 or spec.name.endswith("_lora_b"):
-        return np.full(shape, spec.name.endswith("_gamma"), np.float32)
+        return np.full(shape, spec.name.endswith("_gamma") and not config.gains_above_one, np.float32)
     return random.standard_normal(shape, np.float32) * np.float32(config.initial_deviation(spec.short_name))
 
 
@@ -113,12 +118,21 @@ def fill(program: Program, name: str, source: Rows) -> None:
     placement = program.compiled.plan.buffers[name]
     for rows in row_slices(placement.shape):
         program.arena.expect((placement.offset or 0) + placement.bytes * rows.stop // placement.shape[0] - 1)
-        program.executable.store(name, source(rows), rows.start)
+        values = source(rows)
+        stays = formats.dtype_of(values).block == 1 or formats.dtype_of(values) == placement.spec.dtype
+        program.executable.store(name, values if stays else formats.decode(values), rows.start)
 
 
 def load_weights(program: Program, config: Config, stored: Mapping[str, Rows], seed: int = 0) -> None:
     """Weights that are not stored start at random."""
-    sources = {**stored, "rope_table": config.rotation.table} if config.rotation else stored
+    rotations, context = (
+        {"rope_table": config.rotation, "local_rope_table": config.local_rotation},
+        program.compiled.bounds[CONTEXT],
+    )
+    sources: dict[str, Rows] = {
+        **stored,
+        **{name: partial(each.table, context) for name, each in rotations.items() if each},
+    }
     for name, spec in program.compiled.schedule.graph.buffers.items():
         if spec.role is Role.WEIGHT and spec.alias_of is None:
             fill(program, name, sources.get(name) or partial(random_weight, config, seed, spec))

@@ -15,8 +15,8 @@ from castiron.machine import format_bytes
 from castiron.models import Config, blocks
 from castiron.models.buffers import ADAPTER, CONTEXT, LAYER_NAMES, TOKENS
 from castiron.models.config import NO_DROPOUT, DropoutRates, Lora
-from castiron.models.family import Naming
 from castiron.models.lora import lora_naming
+from castiron.models.naming import Naming
 from castiron.runtime.compile import Compiled, Training, compile
 from castiron.runtime.devices import open_backend
 from castiron.runtime.files import Location, ModelFiles
@@ -51,7 +51,8 @@ class TrainingBlueprint:
         naming = lora_naming(files.family) if config.lora else files.family.naming
         specs, stored = files.declare(config, Mode.TRAIN)
         specs = _targeted(specs, naming, options.lora_targets)
-        specs, _ = files.typed(specs, stored, options.weights or options.precision)
+        quantised = bool(config.lora) and any(each.tensor.format().block > 1 for each in stored.values())
+        specs, _ = files.typed(specs, stored, options.weights or (None if quantised else options.precision))
         specs = [spec._replace(dtype=F32) if spec.short_name in naming.sources else spec for spec in specs]
         trained = [spec for spec in specs if spec.short_name in naming.sources and spec.alias_of is None]
         dtype, context = BF16 if options.precision == "bf16" else F32, _context(config, options)
@@ -77,7 +78,7 @@ class TrainingBlueprint:
             if compiled.plan.regions["inputs"].start > budget and index < len(choices) - 1:
                 compiled = attempt(*choices[-1])  # Nothing can fit, so go straight to what is needed.
                 break
-        smaller = "use q8_0 weights" if config.lora else "train a LoRA adapter"
+        smaller = "use quantised weights" if config.lora else "train a LoRA adapter"
         advice = (
             "Raise memory, or lower micro_batch_tokens."
             if options.micro_batch_tokens

@@ -5,26 +5,23 @@ from typing import Any
 
 from castiron.checkpoints import ADAPTER_CONFIG
 from castiron.runtime.files import lasting_name
+from castiron.text import TEXT_FILE_NAMES, text_files
 from castiron.train.blueprint import TrainingBlueprint, module_name
 
-_TEXT_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
-)
-COMPANION_NAMES = ("config.json", "generation_config.json", ADAPTER_CONFIG, *_TEXT_FILES)
+COMPANION_NAMES = ("config.json", "generation_config.json", ADAPTER_CONFIG, *TEXT_FILE_NAMES)
 
 
 def companions(blueprint: TrainingBlueprint) -> dict[str, bytes]:
     files, config = blueprint.files, blueprint.config
-    copied = [files.text_folder / name for name in _TEXT_FILES]
+    contents = text_files(files.text_folder)
     if config.lora:
         settings = {ADAPTER_CONFIG: _adapter_settings(blueprint)}
     else:
         kept = {key: value for key, value in files.settings.values.items() if key != "transformers.js_config"}
         types = dict.fromkeys({"dtype"} | ({"torch_dtype"} & kept.keys()), "float32")
         settings = {"config.json": kept | types | {"tie_word_embeddings": config.tied_head}}
-        copied.append(files.folder / "generation_config.json")
-    contents = {path.name: path.read_bytes() for path in copied if path.exists()}
+        if files.generation_settings is not files.settings:
+            settings["generation_config.json"] = dict(files.generation_settings.values)
     return contents | {name: json.dumps(each, indent=2, sort_keys=True).encode() for name, each in settings.items()}
 
 

@@ -47,7 +47,7 @@ def read_data(
         if context is None
         else require_integer("For this model, context", context, 2, limit)
     )
-    end_id = next(iter([*tokenizer.end_ids, *files.end_ids()]), None)
+    end_id = next(iter(files.end_ids()), None) if tokenizer.eos_id is None else tokenizer.eos_id
     return load_dataset(path, tokenizer, context, too_long=too_long, end_id=end_id, on_progress=on_progress)
 
 

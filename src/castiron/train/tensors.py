@@ -23,7 +23,10 @@ class TrainedTensors:
         self._parts: dict[str, list[BufferSpec]] = {}
         for spec in blueprint.trained:
             stored = blueprint.stored.get(spec.name)
-            self._parts.setdefault(stored.tensor.name if stored else blueprint.naming.tensor(spec), []).append(spec)
+            name = blueprint.naming.tensor(spec)
+            if stored and stored.tensor.name == name.removeprefix(blueprint.naming.prefix):
+                name = stored.tensor.name
+            self._parts.setdefault(name, []).append(spec)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         first = self._parts[name][0]

@@ -46,6 +46,16 @@ class Columns(NamedTuple):
         indices = pairs // half * head_dim + pairs % half + lanes % run // (run // 2) * half
         return Columns(indices[None, :], count, width if width % count == 0 else 2 * (width + count), None, first // 2)
 
+    @staticmethod
+    def head(index: Index, head_dim: int, width: int) -> "Columns":
+        """One head. Each half of it is padded by itself, with columns that lie beyond the row."""
+        size, half = power_of_two(head_dim), -(-head_dim // 2)
+        if size == head_dim:
+            return Columns.span(index * size, size, width, mixed=True)
+        pairs, sides = tl.arange(0, size) % (size // 2), tl.arange(0, size) // (size // 2)
+        inside = (pairs < half) & (sides * half + pairs < head_dim)
+        return Columns(tl.where(inside, index * head_dim + sides * half + pairs, width)[None, :], size, width + 1)
+
     def inside(self, width: int) -> Value | None:
         return self.indices < width if width < self.reach else None
 

@@ -97,11 +97,16 @@ class Packer(NamedTuple):
     def _padded_rows(self, rows: Index) -> Value:
         return ceil_div(rows, self.layout.rows) * self.layout.rows
 
+    @property
+    def _advance(self) -> int:
+        """From band to band. Where a panel has fewer rows than a vector, the last lines of a band go unused."""
+        return self.layout.rows if not self.across and self.layout.rows < self.isa.lanes else self._band
+
     def bands(self) -> Value:
-        return ceil_div(self.source.number if self.across else self._padded_rows(self.source.number), self._band)
+        return ceil_div(self.source.number if self.across else self._padded_rows(self.source.number), self._advance)
 
     def pack_band(self, band: Value) -> None:
-        lanes, source, first = self.isa.lanes, self.source, band * self._band
+        lanes, source, first = self.isa.lanes, self.source, band * self._advance
         if self.across:
             for row in loop(0, self._padded_rows(source.length), min(lanes, self.layout.rows)):
                 self._store(row, first, source.number, source.read(first, self._band, row))

@@ -42,9 +42,24 @@ class Piece(NamedTuple):
         return self.base + self.offset
 
 
+def _norm_of(node: Node) -> Normalize | None:
+    op = node.op.forward if isinstance(node.op, NormalizeGradient) else node.op
+    return op if isinstance(op, Normalize) else None
+
+
 def head_sizes(frame: Frame, nodes: Iterable[Node]) -> list[int]:
-    ropes = [node.op.head_dim for node in nodes if isinstance(node.op, Rope)]
-    return ropes + [frame.forms[node.inputs[1]].width for node in nodes if isinstance(node.op, CacheWrite)]
+    """The periods with which these nodes' work repeats along a row."""
+
+    def sizes(node: Node) -> list[int]:
+        op = _norm_of(node) or node.op
+        if isinstance(op, Map):
+            widths = [frame.forms[name].width for name in node.inputs]
+            return [each for each in widths if 1 < each < max(widths)]
+        if isinstance(op, CacheWrite):
+            return [frame.forms[node.inputs[1]].width]
+        return [op.head_dim] if isinstance(op, Rope | Normalize) and op.head_dim else []
+
+    return [size for node in nodes for size in sizes(node)]
 
 
 class RowProgram:
@@ -57,9 +72,9 @@ class RowProgram:
         self._heads = head_sizes(frame, nodes)
         self._statistics: dict[Node, list[Value]] = {}
         self._slots = {node: self._slot(*node.inputs[2:]) for node in nodes if isinstance(node.op, CacheWrite)}
-        for node in nodes:
-            if isinstance(node.op, Normalize | NormalizeGradient):
-                self._statistics[node] = self._measure(node)
+        self._norms = {node: norm for node in nodes if (norm := _norm_of(node))}
+        for node in (node for node, norm in self._norms.items() if not norm.head_dim):
+            self._statistics[node] = self._measure(node, 0, frame.forms[node.inputs[0]].width)
 
     def pieces(self, start: Index, stop: Index, width: int) -> Iterator[Piece]:
         """Loop over some columns of a row of `width`, which must be whole vectors and heads unless they end it."""
@@ -69,13 +84,20 @@ class RowProgram:
                 yield Piece(column, 0, lanes, first_lanes(width - column, lanes) if width % lanes else None)
             return
         period = math.lcm(*self._heads)
+        for base in loop(start, stop, period):
+            for node in (node for node, norm in self._norms.items() if norm.head_dim):
+                assert self._norms[node].head_dim == period
+                self._statistics[node] = self._measure(node, base, period)
+            yield from self._pieces_of_period(base)
+
+    def _pieces_of_period(self, base: Index) -> Iterator[Piece]:
+        lanes, period = self._lanes, math.lcm(*self._heads)
         halves = [node.op.head_dim // 2 for node in self._nodes if isinstance(node.op, Rope)]
         unbroken = math.gcd(*self._heads, *halves)
-        for base in loop(start, stop, period):
-            for first in range(0, period, unbroken):
-                for offset in range(first, first + unbroken, lanes):
-                    count = min(lanes, first + unbroken - offset)
-                    yield Piece(base, offset, count, first_lanes(count, lanes) if count < lanes else None)
+        for first in range(0, period, unbroken):
+            for offset in range(first, first + unbroken, lanes):
+                count = min(lanes, first + unbroken - offset)
+                yield Piece(base, offset, count, first_lanes(count, lanes) if count < lanes else None)
 
     def value(self, name: str, piece: Piece, known: Known) -> Value:
         """`known` remembers the values at this piece's base, so that shared nodes are traced once."""
@@ -111,7 +133,9 @@ class RowProgram:
         if name in self._given:
             return (self._given[name] + piece.column).load(self._lanes, piece.mask)
         if node is None and frame.forms[name].shape == SCALAR:
-            return frame[name][0].splat(self._lanes)
+            return widen(frame.isa, frame[name][0].splat(self._lanes), frame.forms[name].dtype)
+        if node is None and len(frame.forms[name].shape) == 1 and frame.forms[name].width in self._heads:
+            return frame.load(name, self._row, piece.offset % frame.forms[name].width, piece.mask)
         if node is None:
             return frame.load(name, self._row, piece.column, piece.mask)
         if isinstance(node.op, Rope):
@@ -136,15 +160,13 @@ class RowProgram:
         mean_gradient, along = of_gradient
         return (operands[1] - mean_gradient - normalized * along) * inverse_deviation
 
-    def _measure(self, node: Node) -> list[Value]:
-        """The row's mean and inverse deviation; for a gradient, also its mean and its share along the row."""
-        norm = node.op.forward if isinstance(node.op, NormalizeGradient) else node.op
-        assert isinstance(norm, Normalize)
-        width = self._frame.forms[node.inputs[0]].width
+    def _measure(self, node: Node, start: Index, width: int) -> list[Value]:
+        """A row's or a head's mean and inverse deviation; for a gradient, also its mean and its share along them."""
+        norm = self._norms[node]
 
         def average(term: Callable[..., Value]) -> Value:
             total = Variable((F32 * self._lanes)(0))
-            for piece in self.pieces(0, width, width):
+            for piece in self._pieces_of_period(start) if norm.head_dim else self.pieces(0, width, width):
                 terms = term(*(self.value(name, piece, {}) for name in node.inputs))
                 total.value += terms if piece.mask is None else select(piece.mask, terms, 0.0)
             return total.value.sum() / float(width)

@@ -18,24 +18,27 @@ def sum_row_blocks(frame: Frame) -> None:
     (node,), (partials,) = frame.kernel.nodes, frame.kernel.scratch
     assert isinstance(node.op, AddRows)
     terms, lanes = Node(Map(node.op.formula), node.inputs[1:], node.outputs), frame.isa.lanes
-    rows, width = frame.length(node.inputs[-1]), frame.forms[node.inputs[0]].width
+    rows, width = frame.length(node.inputs[-1]), frame.forms[node.inputs[-1]].width
     for block in frame.tasks(ceil_div(rows, _BLOCK_ROWS)):
         for column in loop(0, width, lanes):
             frame.store(partials, block, column, (F32 * lanes)(0))
         for row in loop(block * _BLOCK_ROWS, minimum((block + 1) * _BLOCK_ROWS, rows)):
             program = RowProgram(frame, [terms], row)
             for piece in program.pieces(0, width, width):
-                total = frame.load(partials, block, piece.column) + program.value(node.outputs[0], piece, {})
-                frame.store(partials, block, piece.column, total)
+                total = frame.load(partials, block, piece.column, piece.mask) + program.value(
+                    node.outputs[0], piece, {}
+                )
+                frame.store(partials, block, piece.column, total, piece.mask)
 
 
 def add_row_blocks(frame: Frame) -> None:
-    (totals, *_), (partials,) = frame.kernel.nodes[0].inputs, frame.kernel.scratch
+    (totals, *_, terms), (partials,) = frame.kernel.nodes[0].inputs, frame.kernel.scratch
     for _ in frame.tasks(1):
         for column, mask in vectors(frame.forms[totals].width, frame.isa.lanes):
             total = Variable(frame.load(totals, 0, column, mask))
             for block in loop(frame.length(partials)):
-                total.value += frame.load(partials, block, column)
+                for start in loop(0, frame.forms[terms].width, frame.forms[totals].width):
+                    total.value += frame.load(partials, block, start + column, mask)
             frame.store(totals, 0, column, total.value, mask)
 
 

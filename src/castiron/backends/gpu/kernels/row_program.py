@@ -28,8 +28,15 @@ def turned_head(nodes: Iterable[Node]) -> int:
     return size
 
 
+def normalized_head(nodes: Iterable[Node]) -> int:
+    """The size of the heads that these nodes normalise, or 0."""
+    ops = (node.op.forward if isinstance(node.op, NormalizeGradient) else node.op for node in nodes)
+    (size,) = {op.head_dim for op in ops if isinstance(op, Normalize)} or {0}
+    return size
+
+
 class RowProgram:
-    """The values of `nodes` in a tile, which must hold whole rows if any node normalises them."""
+    """The values of `nodes` in a tile, which must hold just the rows or the heads that any node normalises."""
 
     def __init__(self, frame: Frame, nodes: Sequence[Node], tile: Tile) -> None:
         self._frame, self._nodes, self._tile = frame, nodes, tile
@@ -68,8 +75,16 @@ class RowProgram:
                 scalar = tl.load(self._frame[name]).to(tl.float32)
                 self._fetched[name] = lambda: scalar
             else:
-                self._fetched[name] = self._frame.fetch(name, self._tile)
+                self._fetched[name] = self._frame.fetch(name, self._repeated(name))
         return self._fetched[name]
+
+    def _repeated(self, name: str) -> Tile:
+        """The tile within a vector that may be shorter than the row."""
+        forms, columns = self._frame.forms, self._tile.columns
+        beside = (each for node in self._nodes if name in node.inputs for each in node.inputs)
+        if len(forms[name].shape) > 1 or all(forms[each].width <= forms[name].width for each in beside):
+            return self._tile
+        return self._tile._replace(columns=columns._replace(indices=columns.indices % forms[name].width, reach=0))
 
     def value(self, name: str) -> Term:
         if name not in self._known:
@@ -135,8 +150,8 @@ class RowProgram:
         return [self.value(x)]
 
     def _mean(self, values: Value, like: str) -> Value:
-        width = self._frame.forms[like].width
-        inside = self._tile.columns.inside(width)
+        inside = self._tile.columns.inside(self._frame.forms[like].width)
+        width = normalized_head(self._nodes) or self._frame.forms[like].width
         return tl.sum(values if inside is None else tl.where(inside, values, 0.0), 1)[:, None] * (1 / width)
 
     def _normalize(self, op: Normalize, name: str) -> tuple[Value, Value]:

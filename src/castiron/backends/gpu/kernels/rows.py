@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, number
+from castiron.backends.gpu.frame import Code, Frame, Launch, Tasks, masked_load, number
 from castiron.backends.gpu.instructions import await_earlier
-from castiron.backends.gpu.kernels.row_program import RowProgram, turned_head
+from castiron.backends.gpu.kernels.row_program import RowProgram, normalized_head, turned_head
 from castiron.backends.gpu.kernels.skeleton import Skeleton, size_of
 from castiron.backends.gpu.source import Index, Term, Value, Variable, ceil_div, loop, power_of_two, tl
 from castiron.backends.gpu.tile import Columns, Rows, Tile
@@ -31,7 +31,7 @@ class ColumnSums:
         for node in self.nodes:
             reserved = frame.forms.get(self._partials(node))
             rows = most + (reserved.shape[0] if reserved else 0)  # Either of two ways to launch may use them.
-            frame.reserve(self._partials(node), (rows, frame.forms[node.outputs[0]].width))
+            frame.reserve(self._partials(node), (rows, walked_shape(frame, node)[-1]))
 
     def _partials(self, node: Node) -> str:
         return f"partials_{node.outputs[0]}"
@@ -60,8 +60,12 @@ class ColumnSums:
         for task in tasks():
             columns = Columns.span(task * width, width, frame.forms[node.outputs[0]].width)
             sums = Variable(tl.zeros([height, width], tl.float32))
-            for first in loop(0, number(index), height):
-                sums.value += frame.load(self._partials(node), Tile(Rows.span(first, height, number(index)), columns))
+            length = frame.forms[node.outputs[0]].width  # The totals may repeat along a row.
+            count = number(index) * (frame.forms[self._partials(node)].width // length)
+            for first in loop(0, count, height):
+                tile = Tile(Rows.span(first, height, count), columns)
+                places = frame[self._partials(node)] + tile.rows.indices * length + columns.indices
+                sums.value += masked_load(places, tile.inside(length))
             totals = Tile(Rows.one(0), columns)
             frame.store(node.outputs[0], totals, frame.load(node.inputs[0], totals) + tl.sum(sums.value, 0)[None, :])
 
@@ -83,8 +87,12 @@ class RowPass:
         self._unpacks = any(frame.forms[name].dtype.block > 1 for node in nodes for name in node.inputs)
         # The values of a tile and of a thread: a whole block, or fewer where more must be held at once.
         values, each = (4096, 32) if self._unpacks else (1024 if given or (summing and whole) else 2048, 8)
-        self._columns = power_of_two(self._width) if whole else min(power_of_two(self._width), 32 * each)
-        self._height, self._strips = max(values // self._columns, 1), -(-self._width // self._columns)
+        self._normalized = normalized_head(nodes)
+        self._columns = (
+            power_of_two(self._normalized or self._width) if whole else min(power_of_two(self._width), 32 * each)
+        )
+        self._height = max(values // self._columns, 1)
+        self._strips = -(-self._width // (self._normalized or self._columns))
         self.warps = min(max(self._height * self._columns // (32 * each), 4), 16)
         self._summers = ceil_div(_SUMMERS * frame.target.processors, self._strips) if summing else 0
         self.sums = ColumnSums(frame, nodes, min(self.bands(frame.bounds), self._summers))
@@ -97,14 +105,16 @@ class RowPass:
     def tasks(self, sizes: Sizes) -> int:
         return self.bands(sizes) * self._strips
 
+    def _strip(self, index: Value) -> Columns:
+        if self._normalized:
+            return Columns.head(index, self._normalized, self._width)
+        return Columns.span(index * self._columns, self._columns, self._width, self._head, not self._unpacks)
+
     def trace(self, tasks: Tasks) -> None:
         frame, height = self._frame, self._height
         count = frame.size(self._rows)
         for task in tasks():
-            band = task // self._strips
-            columns = Columns.span(
-                task % self._strips * self._columns, self._columns, self._width, self._head, not self._unpacks
-            )
+            band, columns = task // self._strips, self._strip(task % self._strips)
             if not self._summers:
                 self._run(Tile(Rows.span(band * height, height, count), columns), early=True)
                 continue

@@ -34,11 +34,11 @@ from castiron.ir.dims import fixed
 from castiron.ir.dtypes import DType
 from castiron.ir.graph import Result
 from castiron.ir.schedule import Kernel
-from castiron.primitives import CAUSAL, PAGE_TOKENS, Attention
+from castiron.primitives import PAGE_TOKENS, Attention
 
 _FEW_TOKENS = 8
 _BLOCK_VALUES = 8192  # Of the queries that one task takes past the keys.
-_UNENDING = Sight(CAUSAL, 2**40, 2**40)
+_UNENDING = 2**40
 
 
 def _cache_dot(isa: Isa, dtype: DType, head_dim: int) -> Dot:
@@ -50,6 +50,8 @@ class _Step:
 
     def __init__(self, frame: Frame) -> None:
         (node,) = frame.kernel.nodes
+        assert isinstance(node.op, Attention)
+        self.scale, self.sight = node.op.scale, Sight(node.op.band, _UNENDING, _UNENDING)
         self.queries, self.keys, self.values, positions, seats, self.page_table, _ = node.inputs
         self.frame, self.output, self.positions, self.seats = frame, node.outputs[0], frame[positions], frame[seats]
         cache = frame.forms[self.keys]
@@ -71,6 +73,9 @@ class _Step:
     def spans_seen(self, token: Value) -> Value:
         return self.position(token) // SPAN + 1
 
+    def first_span(self, token: Value) -> Value:
+        return self.sight.keys_of(self.position(token))[0] // SPAN
+
     def shared_partial(self, kv_head: Value, span: Index, row: Value) -> Pointer:
         rows = (kv_head * self.shared_spans + span) * self.tokens * self.heads.group + row
         return self.frame[self.frame.kernel.scratch[0]] + rows * self.partials.size
@@ -88,9 +93,8 @@ class _Step:
 
 
 def attend(frame: Frame) -> None:
-    step, op = _Step(frame), frame.kernel.nodes[0].op
-    assert isinstance(op, Attention)
-    block, shared = Block(step.heads, op.scale * LOG2_E, _BLOCK_VALUES), step.shared_spans > 1
+    step = _Step(frame)
+    block, shared = Block(step.heads, step.scale * LOG2_E, _BLOCK_VALUES), step.shared_spans > 1
 
     def continues(token: Value) -> Value:
         same_sequence = step.seats[token].eq(step.seats[maximum(token - 1, 0)])
@@ -105,9 +109,10 @@ def attend(frame: Frame) -> None:
     for task in frame.tasks(step.heads.kv_heads * step.tokens * step.shared_spans):
         lane, only_span = task // step.shared_spans, task % step.shared_spans
         kv_head, token = lane // step.tokens, lane % step.tokens
-        with when(~continues(token) & (only_span < step.spans_seen(token))):
-            block.load(step.queries, kv_head, token, block_size(token), step.position(token), _UNENDING)
-            for span in loop(only_span, select(shared, only_span + 1, step.spans_seen(token))):
+        first = select(shared, only_span, step.first_span(token))
+        with when(~continues(token) & (first >= step.first_span(token)) & (first < step.spans_seen(token))):
+            block.load(step.queries, kv_head, token, block_size(token), step.position(token), step.sight)
+            for span in loop(first, select(shared, only_span + 1, step.spans_seen(token))):
                 places = step.shared_partial(kv_head, span, block.first_row), block.place_for(span)
                 block.attend(
                     span,
@@ -127,11 +132,12 @@ def merge_spans(frame: Frame) -> None:
     for task in frame.tasks(select(step.shared_spans > 1, step.tokens * step.heads.kv_heads, 0)):
         kv_head, token = task // step.tokens, task % step.tokens
         rows = token * step.heads.group, (token + 1) * step.heads.group
-        for span in loop(1, step.spans_seen(token)):
+        first = step.first_span(token)
+        for span in loop(first + 1, step.spans_seen(token)):
             for row in loop(*rows):
-                step.partials.merge(step.shared_partial(kv_head, 0, row), step.shared_partial(kv_head, span, row))
+                step.partials.merge(step.shared_partial(kv_head, first, row), step.shared_partial(kv_head, span, row))
         for row in loop(*rows):
-            step.partials.finish(step.shared_partial(kv_head, 0, row), step.output, kv_head, row)
+            step.partials.finish(step.shared_partial(kv_head, first, row), step.output, kv_head, row)
 
 
 def _scratch(isa: Isa, kernel: Kernel, specs: Specs) -> dict[str, Result]:

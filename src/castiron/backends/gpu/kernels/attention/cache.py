@@ -3,7 +3,7 @@
 from castiron.backends.gpu.frame import Frame, masked_load
 from castiron.backends.gpu.instructions import LOG2_E
 from castiron.backends.gpu.kernels.attention.heads import Heads
-from castiron.backends.gpu.source import Value, tl
+from castiron.backends.gpu.source import Index, Value, tl
 from castiron.backends.gpu.tile import Rows
 from castiron.ir.dims import fixed
 from castiron.primitives import PAGE_TOKENS, Attention
@@ -15,6 +15,7 @@ class Cache:
         assert isinstance(node.op, Attention)
         self.q, self._keys, self._values, self._positions, self._seats, self._pages, self.first_rows = node.inputs
         self.frame, self.output, form = frame, node.outputs[0], frame.forms[self._keys]
+        self.band = node.op.band
         self.kv_heads, count = fixed(form.shape[0]), frame.forms[self.q].width // form.width
         self.heads = Heads(frame, form.width, count, count // self.kv_heads, form.dtype, node.op.scale * LOG2_E)
 
@@ -22,6 +23,10 @@ class Cache:
         """Its position, and the start of its sequence's list of pages."""
         position, seat = (tl.load(self.frame[name] + token) for name in (self._positions, self._seats))
         return position, self.frame.row(self._pages, seat)
+
+    def first_step(self, position: Value, step: int) -> Index:
+        """That in which the keys that a token sees begin."""
+        return 0 if self.band.before is None else tl.maximum(position - self.band.before, 0) // step
 
     def slots(self, pages: Value, kv_head: Value, first: Value, count: int, stop: Value) -> Rows:
         """Those from position `stop` on may hold anything, and are not read."""

@@ -25,6 +25,10 @@ class Decoder:
     def _group_tile(self, token: Value, kv_head: Value, members: Rows) -> Tile:
         return self._heads.tile(members._replace(indices=token), kv_head * self._heads.group + members.indices)
 
+    def _sight(self, own: Value, lanes: Value) -> Sight:
+        before = self._cache.band.before
+        return Sight(None, own, lanes[None, :], None if before is None else own - before)
+
     def _attend(self, tasks: Tasks, blocking: Blocking) -> None:
         """The last span to end merges them all."""
         frame, cache, heads, spans, step = self._frame, self._cache, self._heads, number(0), blocking.streamed
@@ -33,8 +37,10 @@ class Decoder:
             token, kv_head = pair // cache.kv_heads, pair % cache.kv_heads
             position, pages = cache.place(token)
             length, lanes = position + 1, tl.arange(0, step)
-            share = self._partials.share(length, spans, step)
-            used, start = ceil_div(length, share * step), span * share * step
+            skipped = cache.first_step(position, step)
+            share = self._partials.share(length - skipped * step, spans, step)
+            used, first = ceil_div(length - skipped * step, share * step), skipped + span * share
+            start = first * step
 
             # What earlier steps cached is asked for while this step's keys are still being made.
             slots = cache.slots(pages, kv_head, start, step, length)
@@ -47,10 +53,10 @@ class Decoder:
                 softmax = Softmax(heads, frame.load(cache.q, tile, heads.dtype), members.size)
                 late = cache.load(slots._replace(live=both(slots.live, old.eq(False))))
                 keys, values = (tl.where(old, *halves) for halves in zip(early, late, strict=True))
-                softmax.absorb(keys, values, Sight(None, position - start, lanes[None, :]))
-                for index in loop(span * share + 1, tl.minimum((span + 1) * share, ceil_div(length, step))):
+                softmax.absorb(keys, values, self._sight(position - start, lanes))
+                for index in loop(first + 1, tl.minimum(first + share, ceil_div(length, step))):
                     keys, values = cache.load(cache.slots(pages, kv_head, index * step, step, length))
-                    softmax.absorb(keys, values, Sight(None, position - index * step, lanes[None, :]))
+                    softmax.absorb(keys, values, self._sight(position - index * step, lanes))
                 with when(used.eq(1)):
                     frame.store(cache.output, tile, softmax.result())
                 with when(used > 1):

@@ -41,7 +41,7 @@ class PagedKernel(Skeleton):
                 position, pages = cache.place(top)
                 rows, stop = Rows.span(top, size, end), position + tl.minimum(end - top, size)
                 softmax = Softmax(heads, heads.load(cache.q, rows, head), size)
-                for first in (index * step for index in loop(0, ceil_div(stop, step))):
+                for first in (index * step for index in loop(cache.first_step(position, step), ceil_div(stop, step))):
                     keys, values = cache.load(cache.slots(pages, head // heads.group, first, step, stop))
-                    softmax.absorb(keys, values, Sight.of(position - first, (size, step)))
+                    softmax.absorb(keys, values, Sight.of(position - first, (size, step), cache.band))
                 self.frame.store(cache.output, heads.tile(rows, head), softmax.result())
