@@ -17,7 +17,7 @@ class Throughput:
     """With no `new_tokens`, the time from a prompt to its first token. Otherwise, the time for that many more."""
 
     model: Checkpoint
-    weights: str
+    weights: str  # In capitals, every side reads llama.cpp's GGUF file of that type.
     prompt_tokens: int = 0
     new_tokens: int = 0
     repeats: int = 1  # In each round, for work that is too brief to time once.
@@ -45,13 +45,14 @@ class Start:
 
     model: Checkpoint
     kernels_cached: bool
+    file_type: str | None = None  # Of a GGUF file to start from.
 
     question = "What is the capital of France?"
     tokens = None
 
     @property
     def name(self) -> str:
-        return f"{self.model.name} start to first token, {'warm' if self.kernels_cached else 'empty'} kernel cache"
+        return f"{self.model.name}{f' {self.file_type} GGUF' if self.file_type else ''} start to first token, {'warm' if self.kernels_cached else 'empty'} kernel cache"
 
 
 Case = Throughput | Start

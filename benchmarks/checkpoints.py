@@ -52,6 +52,10 @@ SHAPE_1B = Checkpoint("1B", "1B-shape", shape=_llama(2048, 8192, 16, 32, 8, 1282
 SHAPE_8B = Checkpoint("8B", "8B-shape", shape=_llama(4096, 14336, 32, 32, 8, 128256, tied=False))  # Llama-3.1-8B
 SHAPE_GPT2 = Checkpoint("GPT-2", "gpt2-shape", shape=dict(model_type="gpt2", dtype="float32"))
 RANDOM_1B = SHAPE_1B._replace(name="Random Llama 1B", stem="1B", tokenizer=SMOL_135M)
+_QWEN3 = _llama(2048, 6144, 14, 16, 8, 151936, tied=True) | dict(model_type="qwen3", architectures=["Qwen3ForCausalLM"])
+RANDOM_QWEN3 = Checkpoint(
+    "Random Qwen3 1B", "qwen3-1B", shape=_QWEN3, tokenizer=SMOL_135M
+)  # Half of Qwen3-1.7B's layers
 
 
 def _random(model: Checkpoint, folder: Path) -> Path:

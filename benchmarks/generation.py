@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError
 from benchmarks import arguments, llama_cpp, openvino_peer, ours, transformers_peer
 from benchmarks.alternation import alternate
 from benchmarks.cases import Case, Side, Start, Throughput
-from benchmarks.checkpoints import GPT2, RANDOM_1B, SMOL_135M, SMOL_360M, Checkpoint
+from benchmarks.checkpoints import GPT2, RANDOM_1B, RANDOM_QWEN3, SMOL_135M, SMOL_360M, Checkpoint
 from benchmarks.table import Table
 
 PEERS: dict[str, Side] = {"llama.cpp": llama_cpp, "openvino": openvino_peer, "transformers": transformers_peer}
@@ -21,15 +21,19 @@ def _prefill_and_decode(model: Checkpoint, weights: str) -> list[Case]:
 
 CASES: list[Case] = [
     *_prefill_and_decode(SMOL_360M, "q8_0"),
+    *_prefill_and_decode(SMOL_360M, "Q4_0"),
+    *_prefill_and_decode(SMOL_360M, "Q4_K_M"),
     *_prefill_and_decode(SMOL_360M, "bf16"),
     Throughput(SMOL_135M, "q8_0", prompt_tokens=4096, new_tokens=64),
     Start(SMOL_135M, kernels_cached=True),
+    Start(SMOL_135M, kernels_cached=True, file_type="bf16"),
     Start(SMOL_135M, kernels_cached=False),
     Throughput(SMOL_360M, "q8_0", prompt_tokens=7, repeats=15),
     Throughput(SMOL_360M, "q8_0", prompt_tokens=3000),
     *_prefill_and_decode(GPT2, "f32"),
     *_prefill_and_decode(RANDOM_1B, "q8_0"),
     *_prefill_and_decode(RANDOM_1B, "bf16"),
+    *_prefill_and_decode(RANDOM_QWEN3, "Q4_K_M"),
 ]
 
 

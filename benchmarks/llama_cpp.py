@@ -33,7 +33,7 @@ def setups(case: Case, threads: int) -> list[Setup]:
     if isinstance(case, Start):
         return []
     bench = program("llama-bench")
-    files = [gguf(case.model, file_type) for file_type in _FILE_TYPES[case.weights]]
+    files = [gguf(case.model, file_type) for file_type in _FILE_TYPES.get(case.weights, [case.weights])]
     return [nullcontext(partial(_time, bench, file, case, threads)) for file in files]
 
 

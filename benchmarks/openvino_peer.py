@@ -12,7 +12,7 @@ from benchmarks.llama_cpp import gguf
 
 NAME = "OpenVINO GenAI"
 
-_FILE_TYPES = {"bf16": "f16", "q8_0": "Q8_0"}
+_FILE_TYPES = {"bf16": "f16", "q8_0": "Q8_0", "Q4_0": "Q4_0"}
 
 
 def version() -> str:
@@ -20,7 +20,7 @@ def version() -> str:
 
 
 def setups(case: Case, threads: int) -> list[Setup]:
-    if isinstance(case, Start) or case.model == GPT2:  # Its GGUF reader does not know GPT-2.
+    if isinstance(case, Start) or case.model == GPT2 or case.weights not in _FILE_TYPES:  # Its reader's limits.
         return []
     return [isolated(_load, gguf(case.model, _FILE_TYPES[case.weights]), case, threads, repeats=case.repeats)]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import castiron
 from benchmarks.alternation import Setup, Timer, isolated, time_first_byte
 from benchmarks.cases import Case, Start, Throughput
+from benchmarks.llama_cpp import gguf
 
 NAME = "Castiron"
 
@@ -22,15 +23,27 @@ def version() -> str:
 
 
 def setups(case: Case, threads: int) -> list[Setup]:
-    folder = case.model.folder()
     if isinstance(case, Start):
+        case.model.folder()
         compileall.compile_dir(castiron.__path__[0], quiet=1)  # As pip does, unless the install is editable.
-        return [nullcontext(partial(_time_start, case, threads))]
-    return [isolated(_load, folder, case, threads, repeats=case.repeats)]
+        return [
+            nullcontext(
+                partial(
+                    _time_start,
+                    gguf(case.model, case.file_type) if case.file_type else case.model.hub_id,
+                    case,
+                    threads,
+                )
+            )
+        ]
+    source = gguf(case.model, case.weights) if case.weights.isupper() else case.model.folder()
+    return [isolated(_load, source, case, threads, repeats=case.repeats)]
 
 
-def _load(folder: Path, case: Throughput, threads: int) -> Timer:
-    model = castiron.load(folder, device="cpu", weights=case.weights, threads=threads, prefix_cache=False)
+def _load(source: Path, case: Throughput, threads: int) -> Timer:
+    model = castiron.load(
+        source, device="cpu", weights=None if source.is_file() else case.weights, threads=threads, prefix_cache=False
+    )
     prompts = case.prompts()
 
     def timer() -> float:
@@ -50,9 +63,9 @@ def _load(folder: Path, case: Throughput, threads: int) -> Timer:
     return timer
 
 
-def _time_start(case: Start, threads: int) -> float:
+def _time_start(source: object, case: Start, threads: int) -> float:
     program = Path(sysconfig.get_path("scripts"), "castiron")
-    command = [str(program), "run", str(case.model.hub_id), case.question, "--max-tokens", "1"]
+    command = [str(program), "run", str(source), case.question, "--max-tokens", "1"]
     command += ["--temperature", "0", "--device", "cpu", "--threads", str(threads)]
     with tempfile.TemporaryDirectory() as empty:
         return time_first_byte(command, None if case.kernels_cached else {**os.environ, "CASTIRON_CACHE": empty})

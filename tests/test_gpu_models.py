@@ -50,7 +50,21 @@ def awkward(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("awkward"), "llama", num_hidden_layers=2, **AWKWARD)
 
 
-@pytest.fixture(params=[pytest.param("llama", marks=pytest.mark.gpu), "gpt2", "awkward"])
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """Windows, two RoPEs, and norms on heads that are no power of two."""
+    kinds = dict(num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"])
+    return save_tiny(tmp_path_factory.mktemp("gemma"), "gemma3_text", num_attention_heads=4, head_dim=24, **kinds)
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=16)
+
+
+@pytest.fixture(
+    params=[*(pytest.param(each, marks=pytest.mark.gpu) for each in ("llama", "qwen3")), "gpt2", "awkward", "gemma"]
+)
 def model(request):
     return request.getfixturevalue(request.param)
 
@@ -63,7 +77,7 @@ def test_logits_and_greedy_tokens_match_transformers(model):
     assert relative_error(loaded.logits(ids[:9]), want[:9]) < 1e-5
 
 
-@pytest.mark.parametrize("weights", ["bf16", "q8_0"])
+@pytest.mark.parametrize("weights", ["bf16", "q8_0", "q4_0"])
 def test_narrow_weights_lose_no_more_than_on_the_cpu(llama, weights):
     ids = random_ids(20)
     exact = judged_logits(llama, ids)

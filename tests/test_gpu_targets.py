@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from cases import ROWS, stored_blocks
 from judges import BF16, layers, outcome, qkv
 
 import castiron
@@ -20,6 +21,8 @@ from castiron.backends.gpu.target import Target
 from castiron.backends.host import HostArena
 from castiron.ops import calls
 from castiron.runtime import devices
+from castiron.runtime.compile import compile
+from castiron.runtime.program import Program
 
 H100, A100, MI300 = Target(90, 132, 227 << 10), Target(80, 108, 163 << 10), Target("gfx942", 304, 64 << 10)
 RTX4090 = Target(89, 128, 99 << 10)
@@ -120,6 +123,19 @@ def test_the_kernels_of_the_operations_compile_and_fit(target, monkeypatch):
     ops.dropout_mask((3, 3), 0.1, packed=True)
     calls.forget()
     assert len(device.routines) > 12
+    compile_all(device)
+
+
+@pytest.mark.parametrize("target", [H100, MI300], ids=lambda target: str(target.architecture))
+def test_the_kernels_of_block_formats_and_further_families_compile(target, on, folder):
+    device = on(target)
+    small = dict(model_type="gemma3_text", head_dim=128, sliding_window=64, query_pre_attn_scalar=128)
+    castiron.load(folder(LLAMA | small), "cuda", "q4_0", random_weights=True).generate([1] * 9, 2, ignore_eos=True)
+    for name in ("q4_k", "q6_k", "iq4_nl"):
+        case = stored_blocks(name)
+        program = Program(compile(case.graph, GpuBackend(device), {ROWS: 80}))
+        program.executable.store("weight0", case.weights["weight0"], 0)
+        program.run({ROWS: 1})
     compile_all(device)
 
 

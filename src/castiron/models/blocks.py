@@ -9,6 +9,7 @@ from castiron.ir.dtypes import I32
 from castiron.ir.functions import add, gated, multiply, multiply_above_one, times
 from castiron.ir.philox import KEEP_ALL, keep_threshold
 from castiron.models.buffers import CONTEXT
+from castiron.models.config import Config
 from castiron.models.tracer import Tracer
 from castiron.primitives import (
     Attention,
@@ -87,12 +88,18 @@ def norm(net: Tracer, prefix: str, x: BufferSpec) -> BufferSpec:
     return net.map(f"{prefix}_output", add, x, beta) if beta else x
 
 
+def _rope_kind(config: Config, layer: int) -> str | None:
+    if not config.rotation or layer in config.unrotated:
+        return None
+    return "local_rope" if config.local_rotation and layer in config.windows else "rope"
+
+
 def attention(net: Tracer, x: BufferSpec) -> BufferSpec:
     config, layer = net.config, net.layer or 0
     q, k, v = (linear(net, name, x, f"w{name}", f"b{name}") for name in "qkv")
     q, k, window = norm(net, "q_norm", q), norm(net, "k_norm", k), config.windows.get(layer)
-    if config.rotation and layer not in config.unrotated:
-        turns = net["local_rope_turns" if window and config.local_rotation else "rope_turns"]
+    if kind := _rope_kind(config, layer):
+        turns = net[f"{kind}_turns"]
         q = net.apply("q_rope", Rope(config.head_dim), q, turns)
         k = net.apply("k_rope", Rope(config.head_dim), k, turns)
     scale, band = config.attention_scale(layer), Band(window - 1 if window else None, 0)
@@ -136,9 +143,8 @@ def embed(net: Tracer) -> BufferSpec:
     x = net.apply("embedded_tokens", Gather(), net["token_embedding"], ids)
     if net.config.embedding_scale != 1:
         x = net.map("embedded_scaled", times(net.config.embedding_scale), x)
-    for kind in ("rope", "local_rope"):
-        if table := net.get(f"{kind}_table"):
-            net.apply(f"{kind}_turns", Gather(), table, net["positions"])
+    for kind in dict.fromkeys(filter(None, (_rope_kind(net.config, layer) for layer in range(net.config.layers)))):
+        net.apply(f"{kind}_turns", Gather(), net[f"{kind}_table"], net["positions"])
     if not net.config.rotation:
         x = net.map(
             "embedded", add, x, net.apply("embedded_positions", Gather(), net["position_embedding"], net["positions"])
