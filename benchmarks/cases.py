@@ -52,7 +52,8 @@ class Start:
 
     @property
     def name(self) -> str:
-        return f"{self.model.name}{f' {self.file_type} GGUF' if self.file_type else ''} start to first token, {'warm' if self.kernels_cached else 'empty'} kernel cache"
+        model = f"{self.model.name} {self.file_type} GGUF" if self.file_type else self.model.name
+        return f"{model} start to first token, {'warm' if self.kernels_cached else 'empty'} kernel cache"
 
 
 Case = Throughput | Start

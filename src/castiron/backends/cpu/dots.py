@@ -34,9 +34,7 @@ from castiron.ir.dtypes import DType
 from castiron.ir.formula import trace
 
 CHUNK = GROUP  # Left values are prepared this many at a time.
-import os
-
-AHEAD = int(os.environ.get("AHEAD", 0))
+_AHEAD = 4096  # Bytes. With so much work on each, a lone row has too few loads in flight unless it asks early.
 
 Tile = list[list[Variable]]  # [rows][vectors] of f32 sums.
 Masks = Sequence[Value | None]  # One for each vector of a tile.
@@ -178,11 +176,8 @@ class BlockDot(Dot):
         rows, groups = self.isa.panel_rows, self._block.groups
         panel, share = BlockPanel(self.isa, self._block, right, rows), self.right_bytes * rows // groups
         for group in loop(groups):
-            if len(tile) == 1 and (
-                self.terms > 1 or AHEAD
-            ):  # So much work for each byte leaves too few loads in flight.
-                for line in range(0, share, CACHE_LINE):
-                    (right + group * share + ((AHEAD or 2176) + line)).prefetch()
+            for line in range(0, share, CACHE_LINE) if len(tile) == 1 else ():
+                (right + group * share + (_AHEAD + line)).prefetch()
             for term in range(self.terms):
                 words = [left.cast(I32) + (group * self.terms + term) * self._words for left in lefts]
                 for run in range(len(self._runs)):
