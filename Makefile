@@ -19,6 +19,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.generation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.gguf_accuracy
 	$(BIN)/python -m benchmarks.ops
 
 # These need a GPU. The first needs a CUDA build of PyTorch too, and the second the CUDA toolkit.

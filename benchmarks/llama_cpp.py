@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.alternation import Setup
@@ -43,6 +44,31 @@ def _time(bench: Path, file: Path, case: Throughput, threads: int) -> float:
     work = ["-p", prefill, "-n", case.new_tokens, "-d", depth, "-r", case.repeats]
     [result] = json.loads(_run(bench, "-m", file, "-t", threads, "-fa", 1, "-o", "json", *work))
     return statistics.median(result["samples_ns"]) / 1e9
+
+
+def log_probabilities(file: Path, text: Path, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """The text's ids as [chunks, context], and [chunks, tokens, vocab] for the second half of each chunk."""
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, "logits")
+        _run(
+            program("llama-perplexity"),
+            "-m",
+            file,
+            "-f",
+            text,
+            "-c",
+            context,
+            "-b",
+            context,
+            "--save-all-logits",
+            saved,
+        )
+        words = np.fromfile(saved, np.int32)
+    vocab, chunks = words[3:5]
+    ids, rows = np.split(words[5:], [chunks * context])
+    rows = rows.reshape(chunks, context - 1 - context // 2, -1)  # Each is a scale, a minimum and 16-bit steps.
+    scales, minima = np.split(rows[..., :2].view(np.float32), 2, -1)
+    return ids.reshape(chunks, context).astype(int), rows[..., 2:].view(np.uint16)[..., :vocab] * scales + minima
 
 
 def program(name: str) -> Path:
