@@ -104,11 +104,11 @@ class MatmulKernel(Skeleton):
             return None
         rights = [[self.frame.forms[each.right.name] for each in part.products] for part in self._parts]
         row_bytes = [sum(form.dtype.nbytes(power_of_two(form.width)) for form in forms) for forms in rights]
-        choice = choose_for_vector(self.frame.target, self._problems(1), row_bytes)
-        chosen = list(zip(self._parts, choice.tilings, strict=True))
-        phases = tuple((trace_vector, self.frame, tuple(self._prologue), part, each.columns) for part, each in chosen)
-        tasks = tuple(tiling.tasks(1, part.covered) for part, tiling in chosen)
-        return Launch(Code(phases, choice.warps, early=True, contracts=True), tasks)
+        sizes, rounds, warps, crowd = choose_for_vector(self.frame.target, self._problems(1), row_bytes)
+        chosen = list(zip(self._parts, sizes, strict=True))
+        phases = tuple((trace_vector, self.frame, tuple(self._prologue), *each, rounds) for each in chosen)
+        tasks = tuple(ceil_div(part.covered, size * rounds) for part, size in chosen)
+        return Launch(Code(phases, warps, crowd=crowd, early=True, contracts=True), tasks)
 
     def launches(self, sizes: Sizes) -> Iterator[Launch]:
         rows = [size_of(part.rows, sizes) for part in self._parts]

@@ -159,15 +159,31 @@ def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
 
 
 _HELD_BYTES, _WARP_BYTES = 18 << 10, 8 << 10
+_ROUND_BYTES, _WARPS_AT_ONCE, _MOST_ROUNDS = 20 << 10, 16, 8
 
 
-def choose_for_vector(target: Target, problems: Sequence[Problem], row_bytes: Sequence[int]) -> Choice:
-    """A program holds whole rows of the weights in its registers. Blocks need more setting up, so it takes more."""
-    blocks = any(each.blocks for each in problems)
+class VectorChoice(NamedTuple):
+    sizes: list[int]  # For each part, the columns that a program takes in one round.
+    rounds: int
+    warps: int
+    crowd: int = 1
+
+
+def choose_for_vector(target: Target, problems: Sequence[Problem], row_bytes: Sequence[int]) -> VectorChoice:
+    """A program holds whole rows of the weights in its registers."""
     share = sum(each.columns for each in problems) // (2 * target.processors)
-    counts = [min(max(_power_within(min(_HELD_BYTES * (1 + blocks) // size, share)), 2), 64) for size in row_bytes]
-    if blocks:  # A thread takes one block of every row.
-        warps = max(power_of_two(max(each.depth for each in problems)) // (32 * 32), 1)
-    else:
-        warps = max(power_of_two(max(map(int.__mul__, counts, row_bytes)) // _WARP_BYTES), 4)
-    return Choice(tuple(Tiling(1, count, 0) for count in counts), min(warps, 16))
+
+    def sizes(most_bytes: int) -> list[int]:
+        return [min(max(_power_within(min(most_bytes // size, share)), 2), 64) for size in row_bytes]
+
+    if not any(each.blocks for each in problems):
+        warps = power_of_two(max(map(int.__mul__, sizes(_HELD_BYTES), row_bytes)) // _WARP_BYTES)
+        return VectorChoice(sizes(_HELD_BYTES), 1, min(max(warps, 4), 16))
+    # A thread takes one group of every row. Quantising the vector is costly, so few programs take many rounds.
+    warps = min(max(power_of_two(max(each.depth for each in problems)) // (32 * 32), 1), 16)
+    held = sizes(_ROUND_BYTES)
+    batches = sum(ceil_div(each.columns, size) for each, size in zip(problems, held, strict=True))
+    crowd = max(_WARPS_AT_ONCE // warps, 1)
+    at_once = target.processors * crowd
+    waves = ceil_div(batches, at_once * _MOST_ROUNDS)
+    return VectorChoice(held, ceil_div(batches, at_once * waves), warps, crowd)
