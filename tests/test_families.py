@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -97,6 +98,11 @@ def test_gemma_with_a_vision_tower_runs_and_trains_on_text(tmp_path):
     config = transformers.Gemma3Config(text_config=TINY["gemma3_text"], vision_config=vision, mm_tokens_per_image=1)
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "both")
     assert error_of(tmp_path / "both") < 1e-5
+    trainer = castiron.Trainer(tmp_path / "both", 64, lora_rank=2, lr=0.02)
+    trainer.step([IDS[:20]])
+    trainer.save(tmp_path / "adapter")
+    tuned = peft.PeftModel.from_pretrained(judge(tmp_path / "both"), tmp_path / "adapter")(torch.tensor([IDS])).logits
+    assert relative_error(castiron.load(tmp_path / "adapter").logits(IDS), tuned[0].detach().numpy()) < 1e-5
     castiron.Trainer(tmp_path / "both", 64).save(tmp_path / "text")
     assert relative_error(judged_logits(tmp_path / "text", IDS), judged_logits(tmp_path / "both", IDS)) < 1e-5
 

@@ -94,6 +94,8 @@ def test_a_split_file_is_read_from_any_part(plain, llama, tmp_path):
     plain(split_max_tensors=8)
     parts = sorted(tmp_path.glob("*-of-00003.gguf"))
     assert relative_error(castiron.load(parts[1]).logits(IDS), judged_logits(llama, IDS)) < 1e-5
+    with pytest.raises(CastironError, match="being read"):
+        export_gguf(parts[0], parts[1], overwrite=True)
     parts[2].unlink()
     with pytest.raises(CastironError, match="00003-of-00003"):
         castiron.load(parts[0])
@@ -214,12 +216,31 @@ def test_every_family_comes_back_from_gguf_and_on_to_transformers(tmp_path, fami
 
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
-    [("llama", dict(hidden_act="gelu"), "activation"), ("gemma3_text", {}, "attention scale"), ("qwen3", {}, "biases")],
+    [
+        ("llama", dict(hidden_act="gelu"), "activation"),
+        ("gemma3_text", {}, "attention scale"),
+        ("qwen3", {}, "biases"),
+        ("phi3", dict(hidden_size=96), "head size"),
+    ],
 )
 def test_what_llama_cpp_would_run_differently_is_not_exported(tmp_path, family, changes, message):
     with pytest.raises(CastironError, match=message):
         export_gguf(save_tiny(tmp_path, family, **changes), tmp_path / "model.gguf")
     assert not list(tmp_path.glob("*.gguf*"))
+
+
+def test_sampling_defaults_and_a_tokenizer_are_never_lost_in_silence(edited, tmp_path):
+    (edited() / "generation_config.json").write_text(json.dumps(dict(do_sample=True, top_k=5)))
+    export_gguf(tmp_path / "model", tmp_path / "sampling.gguf")
+    first, second = (castiron.load(tmp_path / each) for each in ("model", "sampling.gguf"))
+    assert (
+        first.generate(IDS, 9, seed=1).tokens
+        == second.generate(IDS, 9, seed=1).tokens
+        != second.generate(IDS, 9, 0).tokens
+    )
+    (tmp_path / "model" / "tokenizer.model").touch()
+    with pytest.raises(CastironError, match=r"tokenizer\.json is missing"):
+        export_gguf(tmp_path / "model", tmp_path / "mute.gguf")
 
 
 def test_a_real_model_is_exported_and_chats_from_the_file_alone(tmp_path):

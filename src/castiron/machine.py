@@ -1,8 +1,10 @@
 """The cores and the memory that this process may use."""
 
+import gc
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -58,3 +60,14 @@ def _memory_limits() -> Iterator[tuple[int, int]]:
 def format_bytes(count: int) -> str:
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,3 +58,18 @@ def replace_files(files: Mapping[Path, Content]) -> None:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+def add_gguf_key(writer: Any, key: str, value: Any) -> None:
+    from gguf import GGUFValueType
+
+    if isinstance(value, np.ndarray):
+        if value.size:  # The library cannot write an empty array.
+            kind = GGUFValueType[value.dtype.name.upper()]
+            writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, sub_type=kind)
+    elif isinstance(value, list):
+        writer.add_array(key, value)
+    elif type(value) is int and 0 <= value < 1 << 32:
+        writer.add_uint32(key, value)
+    else:
+        writer.add_key_value(key, value, GGUFValueType.INT64 if type(value) is int else GGUFValueType.get_type(value))

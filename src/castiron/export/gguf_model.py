@@ -12,7 +12,7 @@ import numpy as np
 
 from castiron import formats
 from castiron.checkpoints import read_gguf
-from castiron.checkpoints.writing import DRAFT_SUFFIX
+from castiron.checkpoints.writing import DRAFT_SUFFIX, add_gguf_key
 from castiron.errors import CastironError
 from castiron.generate.sampling import Sampling
 from castiron.ir.buffers import BufferSpec, Mode
@@ -47,11 +47,11 @@ def export_gguf(
     if path.is_dir() or not path.parent.is_dir():
         raise CastironError(f"Cannot write {path}. Give a file's name, in a folder that exists.")
     if path.exists() and not overwrite:
-        raise CastironError(f"{path} exists. Give another name, or overwrite it.")
+        raise CastironError(f"{path} exists. Give another name, or replace it with --overwrite.")
     files = ModelFiles.open(source, adapter).fetched()
-    if path.exists() and path.samefile(files.folder):
-        raise CastironError(f"{path} is the model that is being read. Give another name.")
     specs, stored = files.declare(files.config, Mode.GENERATE)
+    if path.exists() and any(map(path.samefile, {files.folder, *(each.tensor.path for each in stored.values())})):
+        raise CastironError(f"{path} holds the model that is being read. Give another name.")
     tensors = _tensors(files, specs, stored, weights)
     description = describe(files.family, files.config, tensors)
     factors = {ROPE_FACTORS[kind]: values for kind, values in description.factors.items()}
@@ -114,7 +114,7 @@ def _assemble(files: ModelFiles, stored: Mapping[str, StoredWeight], tensor: _Te
 def _add_keys(
     writer: gguf.GGUFWriter, files: ModelFiles, description: Description, tensors: Mapping[str, _Tensor]
 ) -> None:
-    name = read_gguf(files.folder).metadata.get("general.name") if files.folder.is_file() else None
+    name = read_gguf(files.folder).metadata.get("general.name") if files.is_gguf else None
     writer.add_name(name if isinstance(name, str) else "Castiron export")
     commonest = Counter(each.dtype.name.upper() for each in tensors.values() if len(each.shape) > 1).most_common(1)[0][
         0
@@ -122,10 +122,8 @@ def _add_keys(
     kinds = (f"MOSTLY_{commonest}", f"MOSTLY_{commonest}_M", "ALL_F32")
     writer.add_file_type(next(gguf.LlamaFileType[each] for each in kinds if each in gguf.LlamaFileType.__members__))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    adders: dict[type, Callable[..., None]] = {int: writer.add_uint32, float: writer.add_float32}
-    adders |= {str: writer.add_string, list: writer.add_array}
     for key, value in description.keys.items():
-        adders[type(value)](key, value)
+        add_gguf_key(writer, key, value)
     if (sampling := Sampling.from_config(files.generation_settings)).temperature:
         for theirs, ours in SAMPLING.items():
             add: Callable[..., None] = writer.add_int32 if ours == "top_k" else writer.add_float32

@@ -13,7 +13,7 @@ __all__ = ["FAMILIES", "Config", "Family", "Options", "identify", "language_mode
 FAMILIES = {
     each.__name__.rpartition(".")[2]: each.FAMILY
     for each in (gpt2, llama, mistral, qwen2, qwen3, gemma3_text, phi3, smollm3)
-}
+} | {"ministral": mistral.FAMILY}
 
 # Options of other families and of quantisers, with the values at which they do nothing.
 _UNSUPPORTED: dict[str, object] = {

@@ -27,6 +27,7 @@ class Architecture(NamedTuple):
     name: str
     settings: Callable[[Mapping[str, Any], Options, Collection[str]], dict[str, Any]] = lambda *_: {}
     pairs_neighbours: bool = False  # In RoPE, so that the rows for queries and keys are interleaved.
+    has_head_size: bool = True  # Or else its heads must fill the model's width.
     has_windows: bool = False
     has_rope_factors: bool = False  # A tensor may slow each frequency by itself.
 
@@ -37,6 +38,7 @@ class Family:
     naming: Naming
     architecture: Architecture
     supersedes_code: bool = False  # Its checkpoints name code of their own, from before transformers had the family.
+    within: str = ""  # The name of its module, if it is the language model of a larger one.
     layer: Callable[[Tracer, BufferSpec], BufferSpec] = blocks.pre_norm_layer
     specs: tuple[BufferSpec, ...] = DECODER
 

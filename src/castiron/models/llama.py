@@ -26,6 +26,7 @@ def read_shared(options: Options) -> Config:
     embed, heads = options.size("hidden_size"), options.size("num_attention_heads", limit=MAX_HEADS)
     head_dim = options.size("head_dim", embed // heads, MAX_HEAD_DIM)
     max_context = options.size("max_position_embeddings", 2048, MAX_POSITIONS)
+    rotation = read_rotation(options, head_dim, max_context)
     return Config(
         vocab=options.size("vocab_size", limit=MAX_VOCAB),
         embed=embed,
@@ -34,12 +35,12 @@ def read_shared(options: Options) -> Config:
         heads=heads,
         kv_heads=options.size("num_key_value_heads", heads),
         head_dim=head_dim,
-        max_context=max_context,
+        max_context=min(max(max_context, rotation.reach), MAX_POSITIONS),
         norm_epsilon=options.positive("rms_norm_eps", 1e-6),
         activation=options.choice("hidden_act", ACTIVATIONS, "silu"),
         attention_scale=lambda layer: head_dim**-0.5,
         tied_head=options.flag("tie_word_embeddings", False),
-        rotation=read_rotation(options, head_dim, max_context),
+        rotation=rotation,
         gated_mlp=True,
         dropout=DropoutRates(attention=options.rate("attention_dropout")),
         initial_deviation=lambda weight: options.positive("initializer_range", 0.02),

@@ -1,5 +1,7 @@
 """LoRA for any family: two thin matrices beside each linear layer of the blocks, named as PEFT names them."""
 
+import re
+
 from castiron.ir.buffers import BufferSpec, Mode, Scope
 from castiron.models.buffers import ADAPTER, MATRIX, RANK, has_lora
 from castiron.models.config import Config, Lora
@@ -61,4 +63,7 @@ def lora_naming(family: Family) -> Naming:
         module = source.name.removesuffix(".weight")
         sources[f"{weight.name}_lora_a"] = Source(f"{module}.lora_A.weight")
         sources[f"{weight.name}_lora_b"] = source._replace(name=f"{module}.lora_B.weight", transposed=False)
-    return Naming(f"base_model.model.{family.naming.prefix}", sources)
+    naming, peft = family.naming, r"base_model\.model\."
+    prefix = f"base_model.model.{naming.prefix}{family.within and family.within + '.'}"
+    wrapper = f"{peft}({naming.wrapper})?({re.escape(naming.prefix)})?"
+    return Naming(prefix, sources, naming.leftovers, wrapper)

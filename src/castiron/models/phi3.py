@@ -34,4 +34,9 @@ _MERGED = {
     **{f"mlp_{x}_w": Source("layers.{}.mlp.gate_up_proj.weight", part=part) for x, part in GATE_AND_UP.items()},
 }
 _NAMING = llama.NAMING._replace(sources={**llama.NAMING.sources, **_MERGED})
-FAMILY = Family(read_config, _NAMING, Architecture("phi3", _from_gguf, has_rope_factors=True), supersedes_code=True)
+FAMILY = Family(
+    read_config,
+    _NAMING,
+    Architecture("phi3", _from_gguf, has_head_size=False, has_rope_factors=True),
+    supersedes_code=True,
+)

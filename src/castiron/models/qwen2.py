@@ -21,4 +21,4 @@ def read_config(options: Options) -> Config:
     return replace(read_shared(options), attention_bias=True)
 
 
-FAMILY = Family(read_config, llama.NAMING, Architecture("qwen2"))
+FAMILY = Family(read_config, llama.NAMING, Architecture("qwen2", has_head_size=False))

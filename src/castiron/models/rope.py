@@ -16,6 +16,7 @@ class Rotation:
     gain: float = 1.0
     long_frequencies: Array | None = None  # For a context beyond `trained`.
     trained: int = 0
+    reach: int = 0  # The context that it was stretched to, which a config may leave unsaid.
     scaling: Options = field(default_factory=lambda: Options({}))  # What it was made from.
 
     def table(self, context: int, positions: slice) -> Array:
@@ -68,7 +69,11 @@ def _yarn(frequencies: Array, scaling: Options) -> Rotation:
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):
         usual = yarn_gain(factor, scaling.positive("mscale")) / yarn_gain(factor, scaling.positive("mscale_all_dim"))
     stretched = (np.arange(pairs) - first) / (last - first or 0.001)
-    return Rotation(_blend(frequencies, factor, stretched), scaling.positive("attention_factor", usual))
+    return Rotation(
+        _blend(frequencies, factor, stretched),
+        scaling.positive("attention_factor", usual),
+        reach=int(min(factor * trained, 2**32)),
+    )
 
 
 def _longrope(frequencies: Array, scaling: Options) -> Rotation:

@@ -1,8 +1,6 @@
 """SmolLM3: Llama in which some layers have no RoPE."""
 
-from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 from castiron.models import llama
 from castiron.models.config import Config
@@ -23,8 +21,4 @@ def read_config(options: Options) -> Config:
     return replace(config, unrotated=unrotated, windows=windows)
 
 
-def _from_gguf(usual: Mapping[str, Any], keys: Options, tensors: Collection[str]) -> dict[str, Any]:
-    return {"no_rope_layers": keys.values.get("attention.rope_pattern")}
-
-
-FAMILY = Family(read_config, llama.NAMING, Architecture("smollm3", _from_gguf, pairs_neighbours=True))
+FAMILY = Family(read_config, llama.NAMING, Architecture("smollm3", pairs_neighbours=True))

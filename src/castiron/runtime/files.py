@@ -90,27 +90,31 @@ class ModelFiles:
                 raise CastironError(f"{source} is an adapter already. Give a base model with the other adapter.")
             adapter, source = folder, _base_of(folder)
             folder = locate(source, weights=False)
-        is_gguf = folder.is_file()
-        settings = (
-            read_settings(read_gguf(folder), str(folder))
-            if is_gguf
-            else language_model(_settings(folder / "config.json"))
-        )
-        family, config = identify(settings)
+        if folder.is_file() and random_weights:
+            raise CastironError(f"Random weights need a config.json, and {folder} has weights of its own.")
+        whole = read_settings(read_gguf(folder), str(folder)) if folder.is_file() else _settings(folder / "config.json")
+        family, config = identify(settings := language_model(whole))
+        family = family if settings is whole else replace(family, within="language_model")
         opened = None if adapter is None else Adapter.open(locate(adapter, weights=False), family)
         if opened:
             dropout = config.dropout._replace(lora=opened.settings.rate("lora_dropout"))
             config = replace(config, lora=read_lora(opened.settings), dropout=dropout)
         files = ModelFiles(source, folder, settings, family, config, opened, lacks_weights=not random_weights)
-        return files.fetched() if files.lacks_weights and (is_gguf or checkpoints.weights_at_hand(source)) else files
+        return (
+            files.fetched() if files.lacks_weights and (files.is_gguf or checkpoints.weights_at_hand(source)) else files
+        )
 
     def fetched(self) -> "ModelFiles":
-        if self.folder.is_file():
+        if self.is_gguf:
             checkpoint = Checkpoint(gguf_naming(self.family, self.config), read_gguf(self.folder).tensors, "its header")
         else:
             checkpoint = Checkpoint(self.family.naming, checkpoints.read_tensors(locate(self.source)))
         config = replace(self.config, tied_head=checkpoint.settle_head(self.config.tied_head))
         return replace(self, config=config, checkpoint=checkpoint, lacks_weights=False)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.folder.is_file()
 
     @property
     def text_folder(self) -> Path:
@@ -120,7 +124,7 @@ class ModelFiles:
 
     @cached_property
     def generation_settings(self) -> Options:
-        if self.folder.is_file():
+        if self.is_gguf:
             return read_sampling(read_gguf(self.folder), str(self.folder))
         path = self.folder / "generation_config.json"
         return _settings(path) if path.exists() else self.settings

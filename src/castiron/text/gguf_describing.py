@@ -19,7 +19,7 @@ Json = dict[str, Any]
 _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
-def describe(folder: Path) -> Json:
+def describe_tokenizer(folder: Path) -> Json:
     """The metadata that a GGUF file with this tokenizer would have."""
     files = read_tokenizer_files(folder)
     backend, layout = files.backend, json.loads(files.backend.to_str())
@@ -39,6 +39,7 @@ def describe(folder: Path) -> Json:
     keys: Json = {"tokens": tokens, "token_type": kinds}
     if model["byte_fallback"]:
         keys |= _sentence_piece(folder, layout, tokens, kinds)
+        keys["add_space_prefix"] = _adds_space(folder, layout, bool(files.chat_template))
     else:
         keys |= _byte_level(folder, layout, backend)
     named = files.named_tokens
@@ -55,7 +56,7 @@ def describe(folder: Path) -> Json:
 
 
 def _refuse(folder: Path, part: str) -> NoReturn:
-    raise CastironError(f"GGUF cannot express the tokenizer of {folder}, for its {part}. Export as safetensors.")
+    raise CastironError(f"GGUF cannot express the tokenizer of {folder}, for its {part}.")
 
 
 def _steps(part: Json | None) -> list[Json]:
@@ -124,11 +125,11 @@ def _sentence_piece(folder: Path, layout: Json, tokens: list[str], kinds: np.nda
         elif SPACE in token and token in ranks and kinds[token_id] == Kind.USER_DEFINED:
             kinds[token_id] = Kind.NORMAL  # Gemma's runs of spaces, which llama.cpp would print as they are spelled.
     scores = np.array([-ranks.get(token, len(ranks)) for token in tokens], np.float32)
-    keys = {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": _adds_space(folder, layout)}
+    keys = {"model": "llama", "pre": "default", "scores": scores}
     return keys | ({"unknown_token_id": tokens.index(model["unk_token"])} if model["unk_token"] in tokens else {})
 
 
-def _adds_space(folder: Path, layout: Json) -> bool:
+def _adds_space(folder: Path, layout: Json, chats: bool) -> bool:
     adds = replaces = False
     for step in _steps(layout["normalizer"]) + _steps(layout["pre_tokenizer"]):
         match step:
@@ -137,7 +138,8 @@ def _adds_space(folder: Path, layout: Json) -> bool:
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                 replaces = True
             case {"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}:
-                adds, replaces = adds or scheme != "never", True
+                # GGUF's space also follows every special token. A chat starts with one, so there "first" adds none.
+                adds, replaces = adds or scheme == "always" or (scheme == "first" and not chats), True
             case {"type": "Split", "pattern": {"String": " "}, "invert": False} if replaces:
                 pass  # Gemma's, which finds no space left.
             case _:

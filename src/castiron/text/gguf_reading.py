@@ -1,8 +1,5 @@
 """The tokenizer that a GGUF file describes."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +7,7 @@ from tokenizers import AddedToken, processors
 
 from castiron.checkpoints import read_gguf
 from castiron.errors import CastironError
+from castiron.machine import collector_paused
 from castiron.text.files import TokenizerFiles
 from castiron.text.gguf_keys import (
     END_KEYS,
@@ -35,19 +33,7 @@ def read_keys(path: Path) -> TokenizerKeys:
     return TokenizerKeys(path, read_gguf(path).metadata)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A tuple for each merge would set off collections that take a third of the time, and find nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()  # A tuple for each merge would set off collections that take a third of the time.
 def read_gguf_tokenizer(path: Path) -> TokenizerFiles:
     keys = read_keys(path)
     if not keys.has_tokenizer:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from castiron.checkpoints.writing import add_gguf_key
 from castiron.errors import CastironError
-from castiron.text.gguf_describing import describe
+from castiron.text.gguf_describing import describe_tokenizer
 from castiron.text.gguf_keys import END_KEYS, END_SPELLINGS, PREFIX, Kind, TokenizerKeys, names_phi_3, padding_token
 from castiron.text.gguf_reading import NAMED_KEYS, read_keys, strips_spaces
-from castiron.text.sources import has_tokenizer
+from castiron.text.sources import has_tokenizer, text_files
 
 if TYPE_CHECKING:
     import gguf
@@ -22,16 +23,16 @@ def write_vocabulary(writer: "gguf.GGUFWriter", path: Path, rows: int, end_ids: 
     Call it after setting the model's name and `vocab_size`, which it amends where llama.cpp needs that.
     """
     written = writer.kv_data[0]
-    if not has_tokenizer(path):
+    if not has_tokenizer(path) and not text_files(path):
         writer.add_tokenizer_model("none")
         if f"{writer.arch}.vocab_size" not in written:
             writer.add_vocab_size(rows)
         return
-    keys = read_keys(path) if path.is_file() else TokenizerKeys(path, describe(path))
+    keys = read_keys(path) if path.is_file() else TokenizerKeys(path, describe_tokenizer(path))
     changed = _resized(keys, rows) | _end_keys(keys, [each for each in end_ids if 0 <= each < rows])
     for key, value in {**keys.metadata, **{PREFIX + name: value for name, value in changed.items()}}.items():
         if key.startswith("tokenizer."):
-            _add(writer, key, value)
+            add_gguf_key(writer, key, value)
     name = written["general.name"].value if "general.name" in written else ""
     if strips_spaces(keys) and not names_phi_3(name):  # The name is all that llama.cpp goes by.
         written.pop("general.name", None)
@@ -63,18 +64,3 @@ def _end_keys(keys: TokenizerKeys, end_ids: list[int]) -> dict[str, int]:
     left = [each for each in dict.fromkeys(end_ids) if each not in taken.values()]
     left.sort(key=lambda each: each < len(keys.tokens) and keys.tokens[each] in END_SPELLINGS)
     return dict(zip((key for key in END_KEYS if key not in taken), left, strict=False))
-
-
-def _add(writer: "gguf.GGUFWriter", key: str, value: Any) -> None:
-    from gguf import GGUFValueType
-
-    if isinstance(value, np.ndarray):
-        if value.size:  # The library cannot write an empty array.
-            kind = GGUFValueType[value.dtype.name.upper()]
-            writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, sub_type=kind)
-    elif isinstance(value, list):
-        writer.add_array(key, value)
-    elif type(value) is int and 0 <= value < 1 << 32:
-        writer.add_uint32(key, value)
-    else:
-        writer.add_key_value(key, value, GGUFValueType.INT64 if type(value) is int else GGUFValueType.get_type(value))

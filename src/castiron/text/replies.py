@@ -52,8 +52,8 @@ class ReplyFinder:
         """The marks go inside any outer whitespace, so that a template can still trim it."""
         content = message["content"]
         core = content.strip()
-        if not core and message["role"] != "assistant":
-            return message  # Templates often test whether the system message is empty.
+        if message["role"] == "system" or (not core and message["role"] != "assistant"):
+            return message  # Templates test whether these are empty, and take switches out of a system message.
         start = len(content) - len(content.lstrip())
         mark = f"{self._secret}{index:010}"
         return {**message, "content": f"{content[:start]}{mark}0{core}{mark}1{content[start + len(core) :]}"}

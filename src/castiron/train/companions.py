@@ -28,12 +28,13 @@ def companions(blueprint: TrainingBlueprint) -> dict[str, bytes]:
 def _adapter_settings(blueprint: TrainingBlueprint) -> dict[str, Any]:
     files, lora = blueprint.files, blueprint.config.lora
     assert lora
+    modules = sorted({module_name(blueprint.naming, spec) for spec in blueprint.trained})
     fresh = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "r": lora.rank,
         "lora_alpha": blueprint.options.lora_alpha or 2 * lora.rank,
-        "target_modules": sorted({module_name(blueprint.naming, spec) for spec in blueprint.trained}),
+        "target_modules": f".*{files.family.within}.*({'|'.join(modules)})" if files.family.within else modules,
         "fan_in_fan_out": files.family.naming.sources["wq"].transposed,
     }
     return dict(files.adapter.settings.values if files.adapter else fresh) | {

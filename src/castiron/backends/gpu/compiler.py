@@ -1,15 +1,13 @@
 """Turns Triton source into machine code, by way of the cache. With a full cache, Triton is never imported."""
 
 import functools
-import gc
 import hashlib
 import json
 import linecache
 import tempfile
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from castiron.backends.gpu.frame import Code, trace_code
 from castiron.backends.gpu.source import ENTRY, STAGES
 from castiron.backends.gpu.target import Target
 from castiron.errors import CastironError
-from castiron.machine import default_threads
+from castiron.machine import collector_paused, default_threads
 
 _REGISTERS = 65536  # Of a processor.
 _COMPILING = threading.Lock()  # Triton's settings are the whole process's.
@@ -60,18 +58,6 @@ def _triton_version() -> str:
     return version("triton")
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Some Pythons fail to parse if a finalizer lets another thread start parsing meanwhile."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
     context = f"{_triton_version()} {target.architecture} {target.shared_bytes} {Binary._fields}"
     keys = {each: hashlib.sha256(f"{context} {each}".encode()).hexdigest()[:32] for each in routines}
@@ -81,7 +67,7 @@ def build(routines: Sequence[Routine], target: Target) -> list[Binary]:
 
         with (
             _COMPILING,
-            _without_collection(),
+            collector_paused(),  # Some Pythons fail to parse if a finalizer lets another thread start parsing.
             tempfile.TemporaryDirectory() as folder,
             triton.knobs.cache.scope(),
             triton.knobs.compilation.scope(),

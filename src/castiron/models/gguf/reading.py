@@ -104,4 +104,4 @@ def read_sampling(file: GgufFile, origin: str) -> Options:
     """As a generation_config.json would hold it."""
     keys = _keys(file.metadata, "general.sampling.", origin)
     given = {ours: keys.values[theirs] for theirs, ours in SAMPLING.items() if theirs in keys}
-    return Options(given | {"do_sample": "temperature" in given}, origin)
+    return Options(given | {"do_sample": bool(given.keys() - {"repetition_penalty"})}, origin)

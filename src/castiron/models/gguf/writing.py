@@ -1,7 +1,7 @@
 """From a model's config to GGUF's keys. What llama.cpp would run differently is refused."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,8 +19,14 @@ class Description(NamedTuple):
     context: int
 
 
+def _refuse(what: str) -> NoReturn:
+    raise CastironError(f"GGUF cannot describe this model's {what}, so llama.cpp would answer differently.")
+
+
 def describe(family: Family, config: Config, tensors: Collection[str]) -> Description:
     architecture, windows = family.architecture, config.windows.values()
+    if not architecture.has_head_size and config.heads * config.head_dim != config.embed:
+        _refuse("head size")
     # Where llama.cpp ignores a window, it is right only within one.
     context = config.max_context if architecture.has_windows else min([config.max_context, *windows])
     keys: dict[str, Any] = {
@@ -47,7 +53,7 @@ def describe(family: Family, config: Config, tensors: Collection[str]) -> Descri
     )
     for (what, ours), theirs in zip(_maths(config, context).items(), _maths(reread, context).values(), strict=True):
         if not (ours == theirs if callable(ours) else np.allclose(ours, theirs, atol=1e-4)):
-            raise CastironError(f"GGUF cannot describe this model's {what}, so llama.cpp would answer differently.")
+            _refuse(what)
     return Description(named, factors, context)
 
 

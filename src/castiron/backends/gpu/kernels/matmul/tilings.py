@@ -159,7 +159,7 @@ def _choose_thin(target: Target, problems: Sequence[Problem]) -> Choice:
 
 
 _HELD_BYTES, _WARP_BYTES = 18 << 10, 8 << 10
-_ROUND_BYTES, _WARPS_AT_ONCE, _MOST_ROUNDS = 20 << 10, 16, 8
+_ROUND_BYTES, _WARPS_AT_ONCE, _MOST_ROUNDS = 10 << 10, 16, 8
 
 
 class VectorChoice(NamedTuple):

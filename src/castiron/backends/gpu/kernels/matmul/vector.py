@@ -20,7 +20,6 @@ from castiron.ir.formula import trace
 from castiron.ir.graph import Node
 
 _ONCE = "evict_first"  # Weights are read once, and must not push anything else out of the cache.
-_EV = _ONCE
 _ROUNDER = 1.5 * 2**23  # Adding this leaves a small float's nearest integer in the low bits.
 
 Times = Callable[["_Vector"], Value]  # Multiplies some rows by a vector, short of summing along them.
@@ -124,7 +123,7 @@ def _request_blocks(frame: Frame, name: str, tile: Tile) -> Times:
     # then needs only one group of the vector.
     addresses, inside = frame.field_addresses(name, tile)
     addresses = [tl.max_contiguous(tl.multiple_of(each, [1, 1]), [1, min(shape[1], 2)]) for each in addresses]
-    unpack = frame.fetch_groups(name, tile, addresses, inside, eviction_policy=_EV)
+    unpack = frame.fetch_groups(name, tile, addresses, inside, eviction_policy=_ONCE)
 
     def times(x: _Vector) -> Value:
         group, terms = unpack(), []
