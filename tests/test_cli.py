@@ -72,7 +72,7 @@ def test_bench_runs_on_a_config_alone(edited):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run", "./nowhere", "Hi"], "no folder './nowhere'"),
+        (["run", "./nowhere", "Hi"], "no folder or file './nowhere'"),
         (["run", SMOL, "word " * 100, "--context", 64], "has 131 tokens, and the context holds 64"),
         (["run", SMOL, "Hi", "--temperature", -1], "temperature must be"),
         (["run", GPT2, "Hi", "--system", "Be brief."], "needs a chat template"),

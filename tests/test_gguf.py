@@ -220,7 +220,7 @@ def test_every_family_comes_back_from_gguf_and_on_to_transformers(tmp_path, fami
         ("llama", dict(hidden_act="gelu"), "activation"),
         ("gemma3_text", {}, "attention scale"),
         ("qwen3", {}, "biases"),
-        ("phi3", dict(hidden_size=96), "head size"),
+        ("phi3", dict(hidden_size=96, rope_parameters=None), "head size"),
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_not_exported(tmp_path, family, changes, message):
