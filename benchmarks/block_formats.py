@@ -70,7 +70,7 @@ def _seconds(model: castiron.Model, prompt: int, new: int) -> float:
     """With new tokens, the time for them alone."""
     marks = [time.perf_counter()]
     for count in (1, 1 + new)[: 1 + bool(new)]:
-        model.generate(list(range(prompt)), count, ignore_eos=True)
+        model.generate(list(range(prompt)), count, ignore_eos=True, speculate=False)
         marks.append(time.perf_counter())
     return np.diff(marks, 1 + bool(new)).item()
 

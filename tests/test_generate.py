@@ -169,7 +169,7 @@ def test_a_model_works_after_a_fork(llama):
     model, fork = castiron.load(llama, threads=3), multiprocessing.get_context("fork")
     expected, results = model.generate(PROMPTS[4], 9, **SAMPLED), fork.Queue()
     child = fork.Process(target=lambda: results.put(model.generate(PROMPTS[4], 9, **SAMPLED)))
-    with model._engine._lock:  # As if another thread were in mid-step.
+    with model.engine._lock:  # As if another thread were in mid-step.
         child.start()
     assert results.get(timeout=60) == expected
     child.join()
@@ -223,7 +223,7 @@ def test_ctrl_c_on_any_line_of_a_step_does_no_harm(llama):
 
 def test_a_stream_that_nobody_reads_waits_and_then_goes_on(llama):
     model, progress = castiron.load(llama, max_batch=1, chunk_tokens=200), []
-    stream = model._follow([reader := model._prompter.reader(PROMPTS[1], 300, **SAMPLED)])
+    stream = model._follow([reader := model.prompter.reader(PROMPTS[1], 300, **SAMPLED)])
     next(stream)
     list(model.stream([5], 1, on_progress=lambda *counts: progress.append(counts)))
     assert len(progress) < 20

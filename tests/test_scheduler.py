@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from castiron.generate.pages import PagePool
-from castiron.generate.scheduler import Request, Scheduler
+from castiron.generate.request import Request
+from castiron.generate.scheduler import Scheduler
 from castiron.primitives import PAGE_TOKENS
 
 PAGES = 6
@@ -31,7 +32,7 @@ def test_every_request_sees_its_own_text_and_all_pages_come_back(drawn, seats, s
             request = chunk.request
             for index, page in enumerate(request.pages):
                 assert cache[page] == request.tokens[: min(chunk.stop, (index + 1) * PAGE_TOKENS)]
-            scheduler.advance(chunk)
+            scheduler.advance(request, chunk.stop)
             request.tokens += [len(request.tokens) % 2] * chunk.outputs
             if len(request.tokens) == request.limit:
                 request.finish_reason = "length"

@@ -10,12 +10,14 @@ from castiron.cli.evaluate import evaluate
 from castiron.cli.export import export
 from castiron.cli.plan import plan
 from castiron.cli.run import run
+from castiron.cli.serve import serve
 from castiron.cli.train import train
 from castiron.errors import CastironError
 
 
 @click.group(
-    commands=[run, train, evaluate, plan, bench, export], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, serve, train, evaluate, plan, bench, export],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="castiron")
 def castiron() -> None:

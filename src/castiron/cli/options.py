@@ -45,6 +45,8 @@ cache_options = _all(
     option("--chunk-tokens", type=int, help="The most tokens in one step. Default: 512, or 2,048 on a GPU."),
 )
 
+draft_option = option("--draft", metavar="MODEL", help="A smaller model of the same family, to guess tokens ahead.")
+
 # Those that change a training step's plan or speed.
 step_options = _all(
     option("--lora", "lora_rank", type=int, metavar="RANK", help="Train a LoRA adapter instead of every weight."),

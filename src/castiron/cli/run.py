@@ -9,7 +9,7 @@ from typing import Any
 
 from click import argument, command, option
 
-from castiron.cli.options import cache_options, model_options, take
+from castiron.cli.options import cache_options, draft_option, model_options, take
 from castiron.cli.progress import progress_bar
 from castiron.errors import CastironError
 from castiron.generate.completion import Completion
@@ -36,6 +36,8 @@ _PASTE_SECONDS = 0.02  # Lines that follow sooner than this were pasted, and bel
 @option("--seed", type=int, help="Default: a fresh one.")
 @option("--stop", multiple=True, help="End at this text. May be repeated.")
 @option("--ignore-eos", is_flag=True, help="Go on past end tokens.")
+@option("--speculate/--no-speculate", help="Guess tokens ahead. Default: on the CPU, or with --draft.")
+@draft_option
 @cache_options
 def run(source: str, prompt: str | None = None, raw: bool = False, system: str | None = None, **settings: Any) -> None:
     """Stream an answer to PROMPT, or chat.

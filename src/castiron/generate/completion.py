@@ -1,10 +1,11 @@
 """One request as its caller sees it: pieces of text, then the whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from castiron.errors import CastironError
-from castiron.generate.scheduler import Request
+from castiron.generate.request import Request
+from castiron.generate.scores import Alternatives, Scores
 from castiron.text import TextStream, Tokenizer
 
 
@@ -15,6 +16,8 @@ class Completion:
     finish_reason: str  # "stop" for an end token or a stop string; "length" for `max_tokens` or a full context.
     logprobs: list[float]  # Of each token, before temperature, penalties and cuts.
     prompt_tokens: int
+    prompt_logprobs: list[float] = field(default_factory=list)  # With `score_prompt`: from its second token on.
+    top_logprobs: list[Alternatives] = field(default_factory=list)  # If asked for: beside both kinds of logprobs.
 
 
 class Reader:
@@ -23,6 +26,7 @@ class Reader:
     def __init__(self, request: Request, tokenizer: Tokenizer | None, stop: Sequence[str]) -> None:
         self.request, self.prompt_tokens = request, len(request.tokens)
         self._text = TextStream(tokenizer, stop, request.tokens) if tokenizer else None
+        self.scores = request.watcher if isinstance(request.watcher, Scores) else None
         self._pieces: list[str] = []
         self.completion: Completion | None = None
 
@@ -34,9 +38,7 @@ class Reader:
         request, text, seen = self.request, self._text, len(self._pieces)
         reason = request.finish_reason  # Taken first, as another thread may be adding the last token.
         if reason == "error":
-            raise CastironError(
-                "The model's logits are not finite. Its weights hold NaN or overflow; fetch them again."
-            )
+            raise CastironError(request.failure)
         for token in request.tokens[request.read :]:
             request.read += 1
             if text and token not in request.end_ids:
@@ -47,10 +49,17 @@ class Reader:
             self._pieces.append(text.flush())
             reason = request.finish_reason = "stop" if text.stopped else reason
         if reason:
-            tokens = request.tokens[self.prompt_tokens : request.read]
-            logprobs = request.logprobs[: len(tokens)]
-            self.completion = Completion("".join(self._pieces), tokens, reason, logprobs, self.prompt_tokens)
+            self.completion = self._complete(reason)
         return "".join(self._pieces[seen:])
+
+    def _complete(self, reason: str) -> Completion:
+        request, scores = self.request, self.scores
+        tokens = request.tokens[self.prompt_tokens : request.read]
+        done = Completion("".join(self._pieces), tokens, reason, request.logprobs[: len(tokens)], self.prompt_tokens)
+        if scores:
+            done.prompt_logprobs.extend(scores.prompt_logprobs.values())
+            done.top_logprobs.extend(each for at, each in list(scores.alternatives.items()) if at < request.read)
+        return done
 
     def cancel(self) -> None:
         self.request.finish_reason = self.request.finish_reason or "cancelled"

@@ -12,7 +12,8 @@ from castiron.errors import CastironError
 from castiron.generate.completion import Completion, Reader
 from castiron.generate.engine import Engine
 from castiron.generate.prompts import Prompt, Prompter
-from castiron.generate.scheduler import Request
+from castiron.generate.request import Request
+from castiron.generate.stepper import Stepper
 from castiron.ir.dtypes import Array
 from castiron.runtime.blueprint import Blueprint, LoadOptions
 from castiron.runtime.files import text_folder_of
@@ -25,15 +26,13 @@ class Model:
     """A model in memory, ready to run. Threads may share it; their requests then share its steps."""
 
     def __init__(self, blueprint: Blueprint, prompter: Prompter) -> None:
-        self._prompter, self.program = prompter, blueprint.build()
+        self.prompter, self.program = prompter, blueprint.build()
         self.config, self.context, self.tokenizer = blueprint.files.config, prompter.context, prompter.tokenizer
         self.plan, self.device = self.program.compiled.plan, blueprint.compiled.backend.description
-        self._max_batch = blueprint.options.max_batch
-        known_ids = self.tokenizer.size if self.tokenizer else self.config.vocab
-        remember = blueprint.options.prefix_cache
-        self._engine = Engine(
-            self.program, known_ids, blueprint.compiled.backend.traits.invariant if remember is None else remember
-        )
+        self._max_batch, remember = blueprint.options.max_batch, blueprint.options.prefix_cache
+        remember = blueprint.compiled.backend.traits.invariant if remember is None else remember
+        draft = Stepper(blueprint.draft.build(), prompter.known_ids, remember) if blueprint.draft else None
+        self.engine = Engine(Stepper(self.program, prompter.known_ids, remember), draft)
 
     def generate(
         self,
@@ -44,20 +43,21 @@ class Model:
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         speculate: bool | None = None,
-        **sampling: float | None,
+        **settings: Any,
     ) -> Completion:
         """Continue a string as it is, a list of ids, or a list of chat messages.
 
-        `sampling` takes top_k, top_p, min_p, repetition_penalty, presence_penalty and frequency_penalty. Settings
-        left at None come from the model's generation config; the seed is then fresh, and the length open.
+        `settings` takes top_k, top_p, min_p, repetition_penalty, presence_penalty and frequency_penalty; json_schema;
+        top_logprobs and score_prompt. Those left at None come from the model's generation config; the seed is then
+        fresh, the length open, and speculation on where it changes no token.
         """
-        return self.generate_batch([prompt], max_tokens, temperature, seed, stop, ignore_eos, speculate, **sampling)[0]
+        return self.generate_batch([prompt], max_tokens, temperature, seed, stop, ignore_eos, speculate, **settings)[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], *settings: Any, **named: Any) -> list[Completion]:
         """What `generate` gives for each prompt with these settings, computed together."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise CastironError("generate_batch takes a list of prompts. For one string, use generate.")
-        readers = [self._prompter.reader(prompt, *settings, **named) for prompt in prompts]
+        readers = [self.prompter.reader(prompt, *settings, **named) for prompt in prompts]
         for _ in self._follow(readers):
             pass
         return [reader.completion for reader in readers if reader.completion]
@@ -66,7 +66,7 @@ class Model:
         self, prompt: Prompt, *settings: Any, on_progress: Progress | None = None, **named: Any
     ) -> Generator[str, None, Completion]:
         """Pieces of the text that `generate` gives. The generator's return value is the completion."""
-        reader = self._prompter.reader(prompt, *settings, **named)
+        reader = self.prompter.reader(prompt, *settings, **named)
 
         def pieces() -> Generator[str, None, Completion]:
             reporting = on_progress
@@ -84,13 +84,13 @@ class Model:
 
     def logits(self, ids: Sequence[int] | Array) -> Array:
         """float32 [len(ids), vocab]: the scores of the token after each position."""
-        tokens = self._prompter.check(ids)
+        tokens = self.prompter.check(ids)
         result = np.empty((len(tokens), self.config.vocab), np.float32)
 
-        def keep(first: int, rows: Array) -> None:
+        def keep(first: int, rows: Array, log_sums: Array) -> None:
             result[first : first + len(rows)] = rows
 
-        for _ in self._follow([Reader(Request(tokens, len(tokens), on_logits=keep), None, ())]):
+        for _ in self._follow([Reader(Request(tokens, len(tokens), watcher=keep), None, ())]):
             pass
         return result
 
@@ -106,7 +106,7 @@ class Model:
                 active += islice(queued, self._max_batch - len(active))
                 if not active:
                     return
-                self._engine.step_for([each.request for each in active], any_news)
+                self.engine.step_for([each.request for each in active], any_news)
                 for reader in active:
                     yield reader.read() if reader.has_news() else ""
                 active[:] = [reader for reader in active if not reader.completion]
@@ -131,7 +131,7 @@ def load(
     context: the most tokens in one sequence. None is the model's limit, up to 8,192.
     threads: None is one for each physical core that the process may use.
     adapter: a PEFT LoRA adapter's folder or id. `source` may also be one, and its base model is then loaded.
-    options: cache_tokens, max_batch, chunk_tokens, prefix_cache, random_weights and guard; see docs/python.md.
+    options: draft, cache_tokens, max_batch, chunk_tokens, prefix_cache, random_weights and guard; see docs/python.md.
     """
     if unknown := options.keys() - {field.name for field in fields(LoadOptions)}:
         raise CastironError(f"load has no option {min(unknown)!r}. Check its spelling.")

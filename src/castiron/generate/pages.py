@@ -13,7 +13,7 @@ class PagePool:
     """With `remember`, a full page keeps its text after use, for any later sequence that starts the same way."""
 
     def __init__(self, pages: int, remember: bool) -> None:
-        self._remember = remember
+        self.remembers, self.size = remember, pages
         self._holders = [0] * pages
         self._blank = list(range(pages))  # A heap, so that a sequence's pages tend to be neighbours.
         self._idle: dict[int, None] = {}  # Remembered but unheld, the least recently used first.
@@ -51,7 +51,7 @@ class PagePool:
 
     def publish(self, tokens: Sequence[int], pages: list[int], index: int) -> None:
         """Note that `pages[index]` is now full. If its text has a page already, that one takes its place."""
-        if not self._remember:
+        if not self.remembers:
             return
         content, page = self._content(tokens, pages, index), pages[index]
         if content in self._by_content:

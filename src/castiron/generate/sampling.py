@@ -10,7 +10,7 @@ from castiron.models import Options
 
 @dataclass(frozen=True)
 class Sampling:
-    """The first seven fields are in the order of `Setting`."""
+    """All fields but the seed are named as in `Setting`."""
 
     temperature: float = 0.0
     top_k: int = 0

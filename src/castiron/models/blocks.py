@@ -165,7 +165,7 @@ def loss(net: Tracer, x: BufferSpec, chunks: Sequence[Dim]) -> None:
 def predict(net: Tracer, x: BufferSpec) -> None:
     x = net.apply("final_input", Gather(), x, net["output_rows"])
     logits = net.apply("logits", _HEAD, norm(net, "final", x), net["lm_head"], role=Role.OUTPUT)
-    inputs = ("output_rows", "positions", "seats", "settings", "seeds", "history", "allowed")
+    inputs = ("output_rows", "positions", "samplers", "settings", "seeds", "history", "allowed")
     tokens = net.apply("next_tokens next_logprobs", Sample(), logits, *map(net.__getitem__, inputs), role=Role.OUTPUT)
-    places = net["output_rows"], net["seats"]
+    places = net["output_rows"], net["samplers"]
     net.apply("drawn_written history_written", Remember(), net["drawn"], net["history"], tokens, *places)

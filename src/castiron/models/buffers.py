@@ -119,6 +119,7 @@ DECODER: tuple[BufferSpec, ...] = (
     _input("page_table", shape=(SEATS, CONTEXT.ceil_div(PAGE_TOKENS)), condition=generating),
     _input("first_rows", shape=(SEQUENCES,), condition=generating),
     _input("output_rows", shape=(OUTPUTS,), condition=generating),
+    _sampler_input("samplers", shape=(TOKENS,), dtype=I32),  # The seat whose settings and history follow each token.
     _sampler_input("settings", shape=(SEATS, len(Setting))),
     _sampler_input("seeds", shape=(SEATS, 2), dtype=I32),
     _sampler_state("drawn", shape=(SEATS,), dtype=I32),

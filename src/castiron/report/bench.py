@@ -51,7 +51,7 @@ def time_generation(model: Model, prompt: list[int], new_tokens: int) -> Rates:
         if done == total:
             marks.append(time.perf_counter())
 
-    for _ in model.stream(prompt, new_tokens + 1, ignore_eos=True, on_progress=note_first_token):
+    for _ in model.stream(prompt, new_tokens + 1, ignore_eos=True, speculate=False, on_progress=note_first_token):
         pass
     return Rates(len(prompt) / (marks[1] - marks[0]), new_tokens / (time.perf_counter() - marks[1]))
 

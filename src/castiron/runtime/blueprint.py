@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
-from castiron.backends import Traits
+from castiron.backends import Backend, Traits
 from castiron.errors import CastironError, require_integer
 from castiron.ir.buffers import Mode
 from castiron.ir.dims import Sizes
@@ -31,6 +31,7 @@ class LoadOptions:
     context: int | None = None
     threads: int | None = None
     adapter: str | os.PathLike[str] | None = None
+    draft: str | os.PathLike[str] | None = None
     cache_tokens: int | None = None
     max_batch: int = 16
     chunk_tokens: int | None = None
@@ -45,15 +46,23 @@ class Blueprint:
     options: LoadOptions
     compiled: Compiled
     stored: dict[str, StoredWeight]
+    draft: "Blueprint | None" = None  # A smaller model that guesses for this one, on the same back end.
 
     @staticmethod
     def read(source: str | os.PathLike[str], options: LoadOptions) -> "Blueprint":
         """Downloads no weights, and reads only the headers of those that are here."""
-        return Blueprint.of(ModelFiles.open(source, options.adapter, options.random_weights), options)
+        blueprint = Blueprint.of(ModelFiles.open(source, options.adapter, options.random_weights), options)
+        if options.draft is None:
+            return blueprint
+        files, bounds = ModelFiles.open(options.draft, None, options.random_weights), blueprint.compiled.bounds
+        context = min(bounds[CONTEXT], files.config.max_context)
+        sizes = replace(options, context=context, cache_tokens=bounds[CACHE_TOKENS])
+        return replace(blueprint, draft=Blueprint.of(files, sizes, blueprint.compiled.backend))
 
     @staticmethod
-    def of(files: ModelFiles, options: LoadOptions) -> "Blueprint":
-        backend, config = open_backend(options.device, options.threads), replace(files.config, dropout=NO_DROPOUT)
+    def of(files: ModelFiles, options: LoadOptions, backend: Backend | None = None) -> "Blueprint":
+        backend = backend or open_backend(options.device, options.threads)
+        config = replace(files.config, dropout=NO_DROPOUT)
         bounds = _bounds(config, options, backend.traits)
         specs, stored = files.declare(config, Mode.GENERATE)
         graph = files.family.trace(config, files.typed(specs, stored, options.weights)[0], blocks.predict)
@@ -65,7 +74,7 @@ class Blueprint:
         """Fetch the weights if need be, compile the kernels and fill the arena."""
         if self.files.lacks_weights:
             check_fit(self.compiled)
-            return Blueprint.of(self.files.fetched(), self.options).build()
+            return Blueprint.of(self.files.fetched(), self.options, self.compiled.backend).build()
         program = Program(self.compiled)
         load_weights(program, self.files.config, self.stored)
         return program

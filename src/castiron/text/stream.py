@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from castiron.errors import CastironError
 from castiron.text.tokenizer import Tokenizer
-from castiron.text.unicode import require_text
+from castiron.text.unicode import INCOMPLETE, is_fallback_byte, require_text
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_INCOMPLETE = 3  # In bytes of UTF-8, and so in tokens.
 
 
@@ -69,10 +68,10 @@ class _Decoder:
         if piece is None:
             return ""
         self._window.append(token)
-        if _is_fallback_byte(piece):
+        if is_fallback_byte(piece):
             return ""
         text = self._tokenizer.decode(self._window)
-        pending = int(text.endswith(_INCOMPLETE))
+        pending = int(text.endswith(INCOMPLETE))
         fresh = text[self._given : len(text) - pending]
         self._window = self._window[-_LONGEST_INCOMPLETE:] if pending else [token]
         self._given = len(self._tokenizer.decode(self._window)) - pending
@@ -88,9 +87,4 @@ class _Decoder:
 
     def _is_whole_text(self, token: int) -> bool:
         piece = self._shown_piece(token)
-        return piece is not None and not _is_fallback_byte(piece) and _INCOMPLETE not in self._tokenizer.decode([token])
-
-
-def _is_fallback_byte(piece: str) -> bool:
-    """SentencePiece's <0xE2> and the like. One bad byte spoils a run of them, so no run is final until it ends."""
-    return len(piece) == 6 and piece.startswith("<0x")
+        return piece is not None and not is_fallback_byte(piece) and INCOMPLETE not in self._tokenizer.decode([token])

@@ -10,7 +10,7 @@ from castiron.errors import CastironError
 from castiron.text.aliases import SpecialAliases
 from castiron.text.chat import ChatEncoder, EncodedChat, Message, RenderedChat
 from castiron.text.sources import read_tokenizer
-from castiron.text.unicode import require_text
+from castiron.text.unicode import INCOMPLETE, byte_level_bytes, is_fallback_byte, require_text
 
 
 class Tokenizer:
@@ -66,6 +66,23 @@ class Tokenizer:
         """A token as the vocabulary spells it, if there is one with this id."""
         return self._backend.id_to_token(token_id) if 0 <= token_id < self.size else None
 
+    def bytes_of(self, token_id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        piece, before = self.piece(token_id) or "", self._plain_token
+        text = self.decode([*before, token_id])[len(self.decode(before)) :]
+        if INCOMPLETE not in text or INCOMPLETE in piece:
+            return text.encode()
+        return bytes.fromhex(piece[3:5]) if is_fallback_byte(piece) else byte_level_bytes(piece)
+
+    @cached_property
+    def _plain_token(self) -> list[int]:
+        """Decoders drop the space before a text's first word, so a token is decoded after this one."""
+        return self.encode("a", add_special_tokens=False)[-1:]
+
+    def as_json(self) -> str:
+        """In the form of a tokenizer.json."""
+        return self._backend.to_str()
+
     @cached_property
     def added_ids(self) -> tuple[list[int], list[int]]:
         """What `encode` puts before a text and after it."""
@@ -74,7 +91,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of everything that decides the ids of a text or a chat."""
-        settings = self._backend.to_str(), sorted(self._files.named_tokens.items()), self._files.chat_template
+        settings = self.as_json(), sorted(self._files.named_tokens.items()), self._files.chat_template
         day = (self._now or datetime.now()).date() if "strftime_now" in (self._files.chat_template or "") else None
         return hashlib.sha256(repr((settings, day)).encode()).hexdigest()
 

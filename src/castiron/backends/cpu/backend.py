@@ -62,11 +62,12 @@ class CpuBackend(HostBackend):
         return NativeProgram(self, schedule, arena, offsets, bounds)
 
     @cached_property
-    def _shared_team(self) -> Team:
+    def team(self) -> Team:
+        """One for all its programs, since a second would spin on the cores that the first needs."""
         return Team(jit.library(self.target), self.threads)
 
     def load(self, schedule: Schedule, bounds: Sizes, names: Sequence[str]) -> Callable[[Sizes], Run]:
-        team, keys = self._shared_team, [*names, *bounds]
+        team, keys = self.team, [*names, *bounds]
         job, firsts = _job(jit.library(self.target), schedule, dict.fromkeys(keys, 0), self.threads)
 
         def at(sizes: Sizes) -> Run:
@@ -103,7 +104,7 @@ class NativeProgram(HostExecutable):
     ) -> None:
         self._specs, self._arena, self._offsets = schedule.graph.buffers, arena, offsets
         self._library = jit.library(backend.target)
-        self._team = Team(self._library, backend.threads)
+        self._team = backend.team
         self._packers: dict[Routine, Job] = {}
         values: dict[object, int] = {name: arena.address + offset for name, offset in offsets.items()}
         values.update(bounds.items())
