@@ -34,7 +34,8 @@ from castiron.ir.dtypes import DType
 from castiron.ir.formula import trace
 
 CHUNK = GROUP  # Left values are prepared this many at a time.
-_AHEAD = 4096  # Bytes. With so much work on each, a lone row has too few loads in flight unless it asks early.
+# Bytes. A lone tile has too few loads in flight unless it asks early. One row does so only in block formats.
+AHEAD = 4096
 
 Tile = list[list[Variable]]  # [rows][vectors] of f32 sums.
 Masks = Sequence[Value | None]  # One for each vector of a tile.
@@ -177,7 +178,7 @@ class BlockDot(Dot):
         panel, share = BlockPanel(self.isa, self._block, right, rows), self.right_bytes * rows // groups
         for group in loop(groups):
             for line in range(0, share, CACHE_LINE) if len(tile) == 1 else ():
-                (right + group * share + (_AHEAD + line)).prefetch()
+                (right + group * share + (AHEAD + line)).prefetch()
             for term in range(self.terms):
                 words = [left.cast(I32) + (group * self.terms + term) * self._words for left in lefts]
                 for run in range(len(self._runs)):

@@ -8,6 +8,7 @@ through the weights, so one row streams them linearly.
 import math
 from typing import NamedTuple
 
+from castiron.backends.cpu.dots import AHEAD
 from castiron.backends.cpu.frame import Frame
 from castiron.backends.cpu.isa import Isa
 from castiron.backends.cpu.kernels.left import left_operand, products
@@ -112,13 +113,14 @@ class _Product:
         start, stop = strip * section.strip, minimum((strip + 1) * section.strip, section.columns)
         first_tile, last_tile = (self.tiles * each // self.blocks for each in (block, block + 1))
         step_bytes, column_bytes = left.dot.right_bytes * panel_rows, self.steps * left.dot.right_bytes
-        # While tiles take turns on a slice, each fetches a part of the next. A lone tile streams the weights, and
-        # the hardware does that better unaided.
-        pace = select(last_tile - first_tile > 1, ceil_div(step_bytes, last_tile - first_tile), 0)
+        # While tiles take turns on a slice, each fetches a part of the next. A lone tile fetches just ahead of itself.
+        lone = (last_tile - first_tile).eq(1)
+        pace = select(frame.size(left.rows) > 1, ceil_div(step_bytes, last_tile - first_tile), 0)  # See `AHEAD`.
         for part in loop(self.slices):
             first, last = (self.steps * each // self.slices for each in (part, part + 1))
             finishing = last.eq(self.steps)
             following = select(finishing, section.strip * column_bytes, last * step_bytes)
+            following = select(lone, first * step_bytes + AHEAD, following)
             for index in loop(last_tile - first_tile):
                 top, height, rows = left.tile(frame, first_tile + index)
                 results = {  # Indexed by the output's own columns.

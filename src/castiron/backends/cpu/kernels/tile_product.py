@@ -1,6 +1,6 @@
 """The loop in which products spend their time: a tile of rows times a panel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from castiron.backends.cpu.dots import add_to_tile, dot_for, load_tile, store_tile, zero_tile
 from castiron.backends.cpu.frame import Frame
@@ -38,6 +38,9 @@ def tile_product(left: Left, sums_pitch: int, columns: int) -> Callable[..., Non
     dot, vectors = left.dot, min(left.dot.isa.panel_vectors, -(-columns // left.dot.isa.lanes))
     step_bytes = dot.right_bytes * dot.isa.panel_rows
 
+    def lines(pace: Value) -> Iterable[Index]:
+        return range(0, step_bytes, CACHE_LINE) if step_bytes <= 2 * CACHE_LINE else loop(0, pace, CACHE_LINE)
+
     def multiply_tile(
         rows: Pointer,
         count: Value,
@@ -50,14 +53,14 @@ def tile_product(left: Left, sums_pitch: int, columns: int) -> Callable[..., Non
     ) -> None:
         """sums = rows @ panel, or += if `resume`. Each step also prefetches `pace` more bytes from `ahead` on."""
         # The usual tile, whole and with one line to fetch a step, has a loop of its own with no branch in it.
-        is_usual = count.eq(left.tile_rows) & (pace <= CACHE_LINE) & (step_bytes > 2 * CACHE_LINE)
+        is_usual = count.eq(left.tile_rows) & (pace <= CACHE_LINE)
         for case in specialize(select(is_usual, 0, count), range(left.tile_rows + 1)):
-            height, one_line = case or left.tile_rows, case == 0 or step_bytes <= 2 * CACHE_LINE
+            height = case or left.tile_rows
             tile = zero_tile(dot.isa, height, vectors)
             with when(resume & (not is_deep(left))):
                 load_tile(tile, sums, sums_pitch)
             for step in loop(steps):
-                for offset in [0] if one_line else loop(0, pace, CACHE_LINE):
+                for offset in lines(pace) if case else [0]:
                     (ahead + step * pace + offset).prefetch()
                 lefts = [rows + step * left.step_bytes + row * left.row_bytes for row in range(height)]
                 dot.step(tile, lefts, panel + step * step_bytes, [None] * vectors)
