@@ -46,6 +46,13 @@ def _time(bench: Path, file: Path, case: Throughput, threads: int) -> float:
     return statistics.median(result["samples_ns"]) / 1e9
 
 
+def time_batch(file: Path, streams: int, prompt_tokens: int, new_tokens: int, threads: int) -> float:
+    """Seconds for the new tokens alone, with no sampling and no server."""
+    work = ["-npp", prompt_tokens, "-ntg", new_tokens, "-npl", streams, "-c", streams * (prompt_tokens + new_tokens)]
+    options = ["-m", file, "-t", threads, "-fa", "on", "--output-format", "jsonl"]
+    return json.loads(_run(program("llama-batched-bench"), *options, *work))["t_tg"]
+
+
 def log_probabilities(file: Path, text: Path, context: int) -> tuple[np.ndarray, np.ndarray]:
     """The text's ids as [chunks, context], and [chunks, tokens, vocab] for the second half of each chunk."""
     with tempfile.TemporaryDirectory() as folder:

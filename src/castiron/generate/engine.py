@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ class Engine:
         for chunk in chunks:
             if chunk.request.constraint and chunk.outputs:
                 self._constrain(chunk.request)
-        drawn = self._stepper.launch(chunks)
+        started, drawn = time.perf_counter(), self._stepper.launch(chunks)
         self._land()
 
         flight, row = _Flight([], drawn), 0
@@ -97,6 +98,7 @@ class Engine:
         self._flight = flight
         if not self._queued or any(chunk.request.needs_host for chunk, _ in flight.chunks):
             self._land()
+            self._speculator.note_time(chunks, time.perf_counter() - started)
 
     def _constrain(self, request: Request) -> None:
         assert request.constraint

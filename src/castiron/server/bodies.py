@@ -4,7 +4,7 @@ import codecs
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from castiron.generate.prompts import Prompt
@@ -28,7 +28,7 @@ _PASSED_ON = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "fre
 
 _Count = Annotated[int, Field(ge=0)]
 _Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
-_Ids = Annotated[list[int], FailFast()]
+_Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
 def _listed(value: object) -> object:
@@ -130,7 +130,7 @@ class Body(_Object):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(min_length=1), FailFast()]
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
@@ -152,7 +152,7 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
-    prompt: Annotated[list[str | _Ids], FailFast(), BeforeValidator(_listed)]
+    prompt: Annotated[list[str | _Ids], Field(fail_fast=True), BeforeValidator(_listed)]
     max_tokens: _Count | None = 16
     echo: bool = False
     logprobs: _Alternatives | None = None

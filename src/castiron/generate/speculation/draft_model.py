@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from castiron.generate.request import Chunk, Request
-from castiron.generate.speculation.odds import STEP_ROWS, Odds, Payoff
+from castiron.generate.speculation.payoff import Average, Payoff
 from castiron.generate.stepper import Stepper
 from castiron.models.buffers import CONTEXT
 
@@ -17,7 +17,7 @@ class _Shadow:
     """A request as the draft model has it. The two share their list of tokens."""
 
     request: Request
-    odds: Odds = field(default_factory=lambda: Odds(_PRIOR))
+    odds: Average = field(default_factory=lambda: Average(_PRIOR))
     wanted: int = 0
     guessed_at: int = 0
     guesses: list[int] = field(default_factory=list)
@@ -37,15 +37,15 @@ class DraftModel:
 
     def guess(self, rooms: Mapping[Request, int], payoff: Payoff) -> dict[Request, list[int]]:
         """For each request, as many guesses as pay and as it has room for."""
-        cost = 1 + self._size * (1 + STEP_ROWS / len(rooms))  # The requests share each pass over the draft's weights.
+        cost = 1 + self._size * (1 + payoff.base / len(rooms))  # The requests share each pass over the draft's weights.
         for request, room in rooms.items():
             shadow = self._catch_up(request)
             if max(request.tokens[shadow.request.computed :]) < self._vocab:
                 room = min(room, self._context - len(request.tokens))
-                while shadow.wanted < room and payoff.takes(shadow.odds.chance ** (shadow.wanted + 1), cost):
+                while shadow.wanted < room and payoff.takes(shadow.odds.value ** (shadow.wanted + 1), cost):
                     shadow.wanted += 1
-            if not shadow.wanted and shadow.odds.chance < _PRIOR:
-                shadow.odds.note(shadow.odds.chance + _RECOVERY)
+            if not shadow.wanted and shadow.odds.value < _PRIOR:
+                shadow.odds.note(shadow.odds.value + _RECOVERY)
         self._draw([self._shadows[request] for request in rooms if self._shadows[request].wanted])
         return {request: self._shadows[request].guesses for request in rooms}
 

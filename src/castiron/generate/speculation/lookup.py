@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from castiron.generate.speculation.odds import Odds
+from castiron.generate.speculation.payoff import Average
 
 _KEY_LENGTHS = (4, 2, 1)
 _PRIORS = (0, 0.15, 0.35, 0.55, 0.75, 0.85)  # By the bit length of a match's length.
@@ -18,7 +18,7 @@ class Lookup:
     def __init__(self, tokens: list[int]) -> None:
         """`tokens` may grow."""
         self._tokens, self._seen = tokens, len(tokens)
-        self._odds = [Odds(prior) for prior in _PRIORS]
+        self._odds = [Average(prior) for prior in _PRIORS]
         self._ends: dict[tuple[int, ...], int] = {}  # Where each short run of tokens last ended.
         for length in _KEY_LENGTHS:
             runs = zip(*(tokens[first:-1] for first in range(length)), strict=False)
@@ -37,11 +37,11 @@ class Lookup:
             self._extend()
         chance, ahead, period = 1.0, 0, len(tokens) - self._source
         while self._matched:
-            chance *= self._odds_after(self._matched + ahead).chance
+            chance *= self._odds_after(self._matched + ahead).value
             yield tokens[self._source + ahead % period], chance
             ahead += 1
 
-    def _odds_after(self, matched: int) -> Odds:
+    def _odds_after(self, matched: int) -> Average:
         return self._odds[min(matched, _LONG_MATCH).bit_length()]
 
     def _extend(self) -> None:

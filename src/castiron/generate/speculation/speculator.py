@@ -6,7 +6,7 @@ from castiron.generate.request import Chunk, Request
 from castiron.generate.scheduler import Scheduler
 from castiron.generate.speculation.draft_model import DraftModel
 from castiron.generate.speculation.lookup import Lookup
-from castiron.generate.speculation.odds import Payoff
+from castiron.generate.speculation.payoff import Payoff, StepCost
 
 _MOST_GUESSES = 15
 
@@ -17,6 +17,7 @@ class Speculator:
     def __init__(self, scheduler: Scheduler, draft: DraftModel | None) -> None:
         self._scheduler, self._draft = scheduler, draft
         self._lookups: dict[Request, Lookup] = {}
+        self._cost = StepCost()
 
     def forget(self, request: Request) -> None:
         self._lookups.pop(request, None)
@@ -25,7 +26,7 @@ class Speculator:
 
     def extend(self, chunks: list[Chunk]) -> list[Chunk]:
         scheduler, by_request = self._scheduler, {chunk.request: chunk for chunk in chunks}
-        payoff, unguessed = Payoff(sum(chunk.stop - chunk.start for chunk in chunks)), list[Request]()
+        payoff, unguessed = Payoff(sum(chunk.stop - chunk.start for chunk in chunks), self._cost.base), list[Request]()
         for request, chunk in by_request.items():
             # A first token waits for nothing, and a constraint must see each token before the next is drawn.
             if request.speculate and request.logprobs and chunk.outputs and not request.constraint:
@@ -37,6 +38,10 @@ class Speculator:
             for request, guesses in self._draft.guess({each: self._room(each) for each in unguessed}, payoff).items():
                 by_request[request] = scheduler.with_guesses(by_request[request], guesses[: self._room(request)])
         return list(by_request.values())
+
+    def note_time(self, chunks: list[Chunk], seconds: float) -> None:
+        if all(chunk.outputs == chunk.stop - chunk.start == 1 + len(chunk.guesses) for chunk in chunks):
+            self._cost.note(len(chunks), sum(chunk.outputs for chunk in chunks), seconds)
 
     def _room(self, request: Request) -> int:
         return min(self._scheduler.room_to_guess(request), _MOST_GUESSES)

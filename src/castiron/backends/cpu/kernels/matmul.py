@@ -20,6 +20,7 @@ from castiron.backends.cpu.llvm import (
     CACHE_LINE,
     F32,
     I8,
+    I64,
     Value,
     ceil_div,
     loop,
@@ -115,7 +116,7 @@ class _Product:
         step_bytes, column_bytes = left.dot.right_bytes * panel_rows, self.steps * left.dot.right_bytes
         # While tiles take turns on a slice, each fetches a part of the next. A lone tile fetches just ahead of itself.
         lone = (last_tile - first_tile).eq(1)
-        pace = select(frame.size(left.rows) > 1, ceil_div(step_bytes, last_tile - first_tile), 0)  # See `AHEAD`.
+        pace = select(I64(frame.size(left.rows)) > 1, ceil_div(step_bytes, last_tile - first_tile), 0)
         for part in loop(self.slices):
             first, last = (self.steps * each // self.slices for each in (part, part + 1))
             finishing = last.eq(self.steps)
