@@ -20,13 +20,17 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.gguf_accuracy
+	$(BIN)/python -m benchmarks.block_formats
 	$(BIN)/python -m benchmarks.ops
+	$(BIN)/python -m benchmarks.serving
 
 # These need a GPU. The first needs a CUDA build of PyTorch too, and the second the CUDA toolkit.
 bench-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu.speed
 	$(BIN)/python -m benchmarks.gpu.accuracy
 	$(BIN)/python -m benchmarks.ops --device cuda
+	$(BIN)/python -m benchmarks.block_formats --device cuda
+	$(BIN)/python -m benchmarks.serving --device cuda
 
 sanitize: .venv/installed
 	for tool in memcheck racecheck; do \

@@ -66,7 +66,7 @@ def test_a_warm_cache_skips_work_and_changes_nothing(llama):
     text = random_ids(200)
     for prompt, computed in [(text, 200), (text[:128], 64), (text + text, 208), ([5, *text[1:]], 200)]:
         steps.clear()
-        assert warm.generate(prompt, 5, **SAMPLED) == cold.generate(prompt, 5, **SAMPLED)
+        assert warm.generate(prompt, 5, speculate=False, **SAMPLED) == cold.generate(prompt, 5, **SAMPLED)
         assert steps == [computed, 1, 1, 1, 1]
 
 

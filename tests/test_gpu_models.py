@@ -20,6 +20,7 @@ from models import (
 import castiron
 from castiron import Trainer
 from castiron.backends.gpu.backend import GpuBackend
+from castiron.generate.speculation.lookup import Lookup
 from castiron.runtime.devices import open_backend
 from castiron.train import batches
 
@@ -183,3 +184,15 @@ def test_logits_that_are_not_finite_are_an_error(awkward):
     for temperature in (0, 1):
         with pytest.raises(castiron.CastironError, match="not finite"):
             model.generate([1, 2], 3, temperature, top_k=5, top_p=0.5)
+
+
+def test_guesses_and_scores_follow_the_cpu(llama):
+    settings = dict(max_tokens=6, frequency_penalty=0.1, top_logprobs=1, score_prompt=True, ignore_eos=True)
+    plain = castiron.load(llama, "cpu", "f32").generate([9, 4, 7], speculate=False, **settings)
+    model, rows = castiron.load(llama, "cuda", "f32", 64, max_batch=4), []
+    run, model.program.run = model.program.run, lambda sizes: (rows.append(max(sizes.values())), run(sizes))
+    with pytest.MonkeyPatch.context() as patch:  # One guess that is right, and one that is not.
+        patch.setattr(Lookup, "guesses", lambda self: iter([(plain.tokens[len(self._tokens) - 3], 1), (0, 1)]))
+        done = model.generate([9, 4, 7], speculate=True, **settings)
+    assert (done.tokens, rows) == (plain.tokens, [3, 3, 3, 1])
+    np.testing.assert_allclose(done.prompt_logprobs + done.logprobs, plain.prompt_logprobs + plain.logprobs, atol=1e-4)

@@ -21,19 +21,22 @@ def test_every_request_sees_its_own_text_and_all_pages_come_back(drawn, seats, s
     scheduler.waiting.extend(leaving)
     cache, step = {}, 0
     while chunks := scheduler.schedule():
+        for index, chunk in enumerate(chunks):  # Guesses that never come true.
+            if chunk.outputs and (room := scheduler.room_to_guess(chunk.request)) and step % 2:
+                chunks[index] = scheduler.with_guesses(chunk, [9] * room)
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= 3
         assert len({chunk.request.seat for chunk in chunks}) == len(chunks)
         for chunk in chunks:
-            tokens, pages = chunk.request.tokens, chunk.request.pages
+            tokens, pages = [*chunk.request.tokens, *chunk.guesses], chunk.request.pages
             for index in range(chunk.start // PAGE_TOKENS, (chunk.stop - 1) // PAGE_TOKENS + 1):
                 cache[pages[index]] = tokens[: min(chunk.stop, (index + 1) * PAGE_TOKENS)]
         for chunk in chunks:
-            request = chunk.request
-            for index, page in enumerate(request.pages):
-                assert cache[page] == request.tokens[: min(chunk.stop, (index + 1) * PAGE_TOKENS)]
-            scheduler.advance(request, chunk.stop)
-            request.tokens += [len(request.tokens) % 2] * chunk.outputs
+            request, stop = chunk.request, chunk.stop - len(chunk.guesses)
+            for index, page in enumerate(request.pages[: -(-stop // PAGE_TOKENS)]):
+                assert cache[page][:stop] == request.tokens[: min(stop, (index + 1) * PAGE_TOKENS)]
+            scheduler.advance(request, stop)
+            request.tokens += [len(request.tokens) % 2] * bool(chunk.outputs)
             if len(request.tokens) == request.limit:
                 request.finish_reason = "length"
         for request in [each for each, last_step in leaving.items() if last_step == step]:
@@ -43,3 +46,15 @@ def test_every_request_sees_its_own_text_and_all_pages_come_back(drawn, seats, s
         step += 1
     assert all(request.finish_reason for request in leaving)
     assert (scheduler.pool.free, scheduler.running) == (PAGES, [])
+
+
+def test_prompts_are_read_in_chunks_beside_decoding_and_only_once():
+    scheduler = Scheduler(PagePool(20, remember=True), seats=4, step_tokens=100, step_outputs=4)
+    scheduler.waiting.extend([Request([0], 99), Request([1] * 140, 999), Request([1] * 140, 999)])
+    steps = []
+    for _ in range(3):
+        steps.append([(chunk.start, chunk.stop) for chunk in (scheduler.schedule())])
+        for request, (_, stop) in zip(scheduler.running, steps[-1], strict=True):
+            scheduler.advance(request, stop)
+            request.tokens += [5] * (stop == len(request.tokens))
+    assert steps == [[(0, 1), (0, 99)], [(1, 2), (99, 140)], [(2, 3), (140, 141), (128, 140)]]

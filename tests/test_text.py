@@ -195,6 +195,12 @@ def test_the_stream_equals_the_whole_text(ours, name):
         assert streamed(TextStream(tokenizer), ids) == tokenizer.decode(ids, skip_special_tokens=True)
 
 
+@pytest.mark.parametrize("name", ["smol", "gpt2", "llama"])
+def test_the_bytes_of_the_tokens_join_to_the_text(ours, name):
+    text = "A naïve\u00ad fox,\t🦊 日本語\x7f"
+    assert b"".join(map(ours[name].bytes_of, ours[name].encode(text, False))).lstrip() == text.encode()
+
+
 def test_context_keeps_the_first_space(ours):
     tokenizer = ours["llama"]
     word = tokenizer.encode("b", add_special_tokens=False)
