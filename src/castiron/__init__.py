@@ -9,8 +9,9 @@ from castiron.generate.model import Model, load, load_tokenizer
 
 if TYPE_CHECKING:
     from castiron import ops
-    from castiron.export import export_gguf
+    from castiron.export import export_c, export_gguf
     from castiron.ops import manual_seed
+    from castiron.report.graph_json import load_graph, save_graph
     from castiron.train import Schedule, Trainer
 
 __all__ = [
@@ -19,19 +20,29 @@ __all__ = [
     "Model",
     "Schedule",
     "Trainer",
+    "export_c",
     "export_gguf",
     "load",
+    "load_graph",
     "load_tokenizer",
     "manual_seed",
     "ops",
+    "save_graph",
 ]
+
+_HOMES = {
+    "ops": ("manual_seed",),
+    "export": ("export_c", "export_gguf"),
+    "report.graph_json": ("load_graph", "save_graph"),
+    "train": ("Schedule", "Trainer"),
+}
 
 
 def __getattr__(name: str) -> object:
     """Training, export and the operations are imported on first use, so that generation starts sooner."""
     if name == "ops":
         return importlib.import_module("castiron.ops")
-    if name in __all__:
-        package = {"manual_seed": "ops", "export_gguf": "export"}.get(name, "train")
-        return getattr(importlib.import_module(f"castiron.{package}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"castiron.{module}"), name)
     raise AttributeError(f"module 'castiron' has no attribute {name!r}")

@@ -87,6 +87,10 @@ class Backend(Protocol):
         """The device, for people."""
 
     @property
+    def kind(self) -> str:
+        """What its plans depend on: "cuda", "reference", or the name of a CPU's instruction set."""
+
+    @property
     def traits(self) -> Traits: ...
 
     def capacity(self) -> Capacity: ...

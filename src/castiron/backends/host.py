@@ -15,7 +15,7 @@ from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import Array
 from castiron.machine import available_memory, format_bytes, total_memory
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _SLOW_FAULT = 1e-3  # Seconds. The same bytes in small pages take about half of that.
 _PATIENCE = 3
 
@@ -25,11 +25,11 @@ class HostArena:
 
     def __init__(self, size: int, sparse: range) -> None:
         try:
-            self._pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            self._pages = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise CastironError(f"The system refused {format_bytes(size)} of memory: {error}.") from error
         whole = np.frombuffer(self._pages, np.uint8)
-        self._lead, self._sparse, self._slow_faults = -whole.ctypes.data % _HUGE_PAGE, sparse, 0
+        self._lead, self._sparse, self._slow_faults = -whole.ctypes.data % HUGE_PAGE, sparse, 0
         self._bytes: Array = whole[self._lead : self._lead + size]
         self.address: int = self._bytes.ctypes.data
         self._prefer_huge_pages()

@@ -16,7 +16,7 @@ from castiron.ir.schedule import Schedule
 
 
 class ReferenceBackend(HostBackend):
-    description = "the NumPy reference"
+    description, kind = "the NumPy reference", "reference"
 
     def chains(self, first: Specs, second: Specs) -> bool:
         return False

@@ -6,6 +6,7 @@ import sys
 import click
 
 from castiron.cli.bench import bench
+from castiron.cli.check import check
 from castiron.cli.evaluate import evaluate
 from castiron.cli.export import export
 from castiron.cli.plan import plan
@@ -16,7 +17,7 @@ from castiron.errors import CastironError
 
 
 @click.group(
-    commands=[run, serve, train, evaluate, plan, bench, export],
+    commands=[run, serve, train, evaluate, plan, bench, check, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="castiron")

@@ -19,7 +19,7 @@ def _all(*decorators: Callable[[Command], Command]) -> Callable[[Command], Comma
     return lambda command: functools.reduce(lambda inner, add: add(inner), reversed(decorators), command)
 
 
-def _only_given(command: Command) -> Command:
+def only_given(command: Command) -> Command:
     @functools.wraps(command)
     def filtered(**arguments: Any) -> None:
         origin = click.get_current_context().get_parameter_source
@@ -36,7 +36,7 @@ model_options = _all(
     option("--context", type=int, help="The most tokens in one sequence."),
     option("--threads", type=int, help="Default: one for each physical core that may be used."),
     option("--guard", is_flag=True, help="Check every kernel for stray reads and writes. Slow."),
-    _only_given,
+    only_given,
 )
 
 cache_options = _all(

@@ -1,5 +1,6 @@
-"""A model in another program's format."""
+"""A model for other programs."""
 
+from castiron.export.c import export_c
 from castiron.export.gguf_model import export_gguf
 
-__all__ = ["export_gguf"]
+__all__ = ["export_c", "export_gguf"]

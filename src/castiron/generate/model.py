@@ -94,6 +94,14 @@ class Model:
             pass
         return result
 
+    def capture(self, ids: Sequence[int] | Array, names: Iterable[str]) -> dict[str, Array | None]:
+        """Buffers such as "layers.3.attn_probs", after a pass over these tokens. One that this model lacks is None."""
+        from castiron.generate.capture import Capturer
+
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            raise CastironError("capture takes a list of names, such as ['layers.0.attn_probs'].")
+        return Capturer(self.program)(self.prompter.check(ids), list(names))
+
     def _follow(self, readers: list[Reader]) -> Generator[str, None, None]:
         """Run requests to their ends, and yield each one's new text after every step."""
         queued, active = iter(readers), list[Reader]()

@@ -78,8 +78,13 @@ class Plan:
         return f"Plan({self.total_bytes:,} bytes, {len(self.buffers)} buffers, {len(self.kernels)} kernels)"
 
 
-def plan(schedule: Schedule, bounds: Sizes, gap: int = 0, layer_names: Collection[str] = ()) -> Plan:
-    """Persistent buffers come first, by role and in order of use. `gap` bytes stay free after every buffer."""
+def plan(
+    schedule: Schedule, bounds: Sizes, gap: int = 0, layer_names: Collection[str] = (), lent: Collection[str] = ()
+) -> Plan:
+    """Persistent buffers come first, by role and in order of use. `gap` bytes stay free after every buffer.
+
+    Weights that are `lent` lie in another program's plan, and get no place in this one.
+    """
     graph = schedule.graph
     uses: dict[str, tuple[int, int]] = {}
     absorbers: dict[str, int] = {}
@@ -89,7 +94,7 @@ def plan(schedule: Schedule, bounds: Sizes, gap: int = 0, layer_names: Collectio
             uses[name] = uses.get(name, (index,))[0], index
     unused = [spec for spec in graph.buffers.values() if spec.name not in uses and spec.alias_of is None]
     owners = [graph.buffers[name] for name in uses] + [spec for spec in unused if not spec.role.transient]
-    owners = [spec for spec in owners if spec.borrowed is None]
+    owners = [spec for spec in owners if spec.borrowed is None and spec.name not in lent]
     sizes = {spec.name: spec.nbytes(bounds) for spec in owners}
     footprints = {name: round_up(size + gap, ALIGNMENT) for name, size in sizes.items()}
 

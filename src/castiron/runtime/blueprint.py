@@ -70,13 +70,18 @@ class Blueprint:
             files, options, compile(graph, backend, bounds, guard=options.guard, layer_names=LAYER_NAMES), stored
         )
 
+    def fetched(self) -> "Blueprint":
+        """With its weights on this machine."""
+        if not self.files.lacks_weights:
+            return self
+        check_fit(self.compiled)
+        return replace(Blueprint.of(self.files.fetched(), self.options, self.compiled.backend), draft=self.draft)
+
     def build(self) -> Program:
         """Fetch the weights if need be, compile the kernels and fill the arena."""
-        if self.files.lacks_weights:
-            check_fit(self.compiled)
-            return Blueprint.of(self.files.fetched(), self.options, self.compiled.backend).build()
-        program = Program(self.compiled)
-        load_weights(program, self.files.config, self.stored)
+        blueprint = self.fetched()
+        program = Program(blueprint.compiled)
+        load_weights(program, blueprint.files.config, blueprint.stored)
         return program
 
 

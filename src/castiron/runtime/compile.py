@@ -1,9 +1,10 @@
 """The only place that orders the passes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from castiron.backends import Backend
+from castiron.ir.buffers import Role
 from castiron.ir.dims import Sizes
 from castiron.ir.dtypes import BF16, DType
 from castiron.ir.graph import Graph
@@ -28,10 +29,19 @@ class Compiled:
     """Everything about a program that can be known without memory or weights."""
 
     backend: Backend
+    graph: Graph  # As it was before fusion.
     schedule: Schedule
     plan: Plan
     bounds: Sizes
     guarded: bool
+
+    def offsets(self, start: int, lent: Mapping[str, int]) -> dict[str, int]:
+        """Of every buffer that has bytes, if the plan begins at `start`. Weights that it lacks are among `lent`."""
+        buffers = self.plan.buffers
+        own = {name: start + each.offset for name, each in buffers.items() if each.offset is not None}
+        return {
+            name: offset for name, offset in lent.items() if name in buffers and buffers[name].spec.role is Role.WEIGHT
+        } | own
 
 
 @dataclass(frozen=True)
@@ -58,19 +68,32 @@ def compile(
 ) -> Compiled:
     tiled = backend.traits.tiled
     graph = _for_training(graph, training, tiled) if training else lower_precision(narrow(graph), tiled=tiled)
-    graph = unpack_operands(graph) if tiled else graph
+    return schedule(unpack_operands(graph) if tiled else graph, backend, bounds, guard=guard, layer_names=layer_names)
+
+
+def schedule(
+    graph: Graph,
+    backend: Backend,
+    bounds: Sizes,
+    *,
+    guard: bool = False,
+    layer_names: Collection[str] = (),
+    lent: Collection[str] = (),
+) -> Compiled:
+    """The second half of `compile`, from a finished graph to its kernels and its plan."""
     verify(graph)
     # On a GPU, a chain would change the bits of a model's products, which backward must be able to repeat.
-    schedule = backend.lower(regroup(fuse(graph)) if tiled else chain(fuse(graph), backend.chains), bounds)
-    return Compiled(backend, schedule, plan(schedule, bounds, ALIGNMENT * guard, layer_names), bounds, guard)
+    fused = regroup(fuse(graph)) if backend.traits.tiled else chain(fuse(graph), backend.chains)
+    lowered = backend.lower(fused, bounds)
+    return Compiled(backend, graph, lowered, plan(lowered, bounds, ALIGNMENT * guard, layer_names, lent), bounds, guard)
 
 
 def compile_function(graph: Graph, backend: Backend, bounds: Sizes, dtype: DType) -> Schedule:
     """For a graph of borrowed inputs and outputs, whose products are in `dtype`. It is planned once sizes are known."""
     graph = round_factors(graph, dtype)
     verify(graph)
-    schedule = regroup(fuse(graph)) if backend.traits.tiled else fuse(pack_operands(graph, (), dtype))
-    return backend.lower(chain(schedule, backend.chains), bounds)
+    fused = regroup(fuse(graph)) if backend.traits.tiled else fuse(pack_operands(graph, (), dtype))
+    return backend.lower(chain(fused, backend.chains), bounds)
 
 
 def _for_training(forward: Graph, training: Training, tiled: bool) -> Graph:

@@ -40,6 +40,14 @@ def open_backend(device: str, threads: int | None) -> Backend:
     raise CastironError(f"There is no device {device!r}. Choose auto, cpu, cuda, cuda:N or reference.")
 
 
+def backend_for_planning(kind: str) -> Backend:
+    """One of this `Backend.kind`. This CPU need not be able to run it."""
+    from castiron.backends.cpu.backend import CpuBackend
+    from castiron.backends.cpu.isa import ISAS, host_target
+
+    return CpuBackend(host_target()._replace(isa=ISAS[kind]), 1) if kind in ISAS else open_backend(kind, 1)
+
+
 def _open_gpu(index: int, interpreted: bool) -> Backend:
     if not all(map(find_spec, ("triton", "cuda", "cuda.bindings"))):
         raise CastironError("A GPU needs the gpu extra. In Castiron's folder, run: pip install '.[gpu]'")

@@ -15,12 +15,14 @@ from castiron.runtime.guard import Guard
 class Program:
     """Fill the inputs, `run`, and read the outputs. One thread at a time may use it."""
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: Compiled, lender: "Program | None" = None) -> None:
+        """It reads the weights that its plan lacks from the lender's arena."""
         check_fit(compiled)
         plan, backend = compiled.plan, compiled.backend
         cache = range(0) if plan.regions["gradients"] else plan.regions["state"]  # An optimiser uses all of its state.
         self.compiled, self.arena = compiled, backend.allocate(plan.total_bytes, cache)
-        self._offsets = {name: each.offset for name, each in plan.buffers.items() if each.offset is not None}
+        lent = lender.compiled.offsets(lender.arena.address - self.arena.address, {}) if lender else {}
+        self._offsets, self._lender = compiled.offsets(0, lent), lender
         self._segments, self._inputs = compiled.schedule.segments(), self.arena.window(plan.regions["inputs"])
         self.executable = backend.bind(compiled.schedule, self.arena, self._offsets, compiled.bounds)
         if compiled.guarded:
@@ -40,6 +42,9 @@ class Program:
     def read(self, name: str, rows: int | None = None) -> Array:
         """A row-major buffer, or its first rows. The next run may change the result."""
         return self._shaped(name, self.arena.read(self._span(name, rows)))
+
+    def read_bytes(self, name: str) -> Array:
+        return self.arena.read(self._span(name, None))
 
     def read_later(self, rows: int, *names: str) -> Callable[[], list[Array]]:
         """The same for neighbouring buffers, as the runs so far will leave them, without waiting for those yet."""

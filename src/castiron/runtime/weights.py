@@ -123,17 +123,22 @@ def fill(program: Program, name: str, source: Rows) -> None:
         program.executable.store(name, values if stays else formats.decode(values), rows.start)
 
 
-def load_weights(program: Program, config: Config, stored: Mapping[str, Rows], seed: int = 0) -> None:
-    """Weights that are not stored start at random."""
-    rotations, context = (
-        {"rope_table": config.rotation, "local_rope_table": config.local_rotation},
-        program.compiled.bounds[CONTEXT],
-    )
-    sources: dict[str, Rows] = {
+def weight_sources(program: Program, config: Config, stored: Mapping[str, Rows], seed: int = 0) -> dict[str, Rows]:
+    """For each of the program's weights. Those that are not stored start at random."""
+    rotations = {"rope_table": config.rotation, "local_rope_table": config.local_rotation}
+    context = program.compiled.bounds[CONTEXT]
+    given: dict[str, Rows] = {
         **stored,
         **{name: partial(each.table, context) for name, each in rotations.items() if each},
     }
-    for name, spec in program.compiled.schedule.graph.buffers.items():
-        if spec.role is Role.WEIGHT and spec.alias_of is None:
-            fill(program, name, sources.get(name) or partial(random_weight, config, seed, spec))
+    return {
+        name: given.get(name) or partial(random_weight, config, seed, spec)
+        for name, spec in program.compiled.schedule.graph.buffers.items()
+        if spec.role is Role.WEIGHT and spec.alias_of is None
+    }
+
+
+def load_weights(program: Program, config: Config, stored: Mapping[str, Rows], seed: int = 0) -> None:
+    for name, source in weight_sources(program, config, stored, seed).items():
+        fill(program, name, source)
     program.arena.expect(None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from castiron.backends import Traits
+from castiron.backends import Backend, Traits
 from castiron.checkpoints import has_weights, locate
 from castiron.errors import CastironError, require_integer
 from castiron.ir.buffers import BufferSpec, Mode
@@ -34,6 +34,7 @@ class TrainingBlueprint:
     files: ModelFiles
     options: TrainOptions
     config: Config
+    weights: str | None  # What its matrices are converted to, as in `castiron.load`.
     naming: Naming  # Of the trained weights.
     trained: list[BufferSpec]
     stored: dict[str, StoredWeight]
@@ -46,19 +47,20 @@ class TrainingBlueprint:
         return TrainingBlueprint.of(ModelFiles.open(source, options.adapter, options.random_weights), options)
 
     @staticmethod
-    def of(files: ModelFiles, options: TrainOptions) -> "TrainingBlueprint":
-        config, backend = _config(files, options), open_backend(options.device, options.threads)
+    def of(files: ModelFiles, options: TrainOptions, backend: Backend | None = None) -> "TrainingBlueprint":
+        config, device = _config(files, options), backend or open_backend(options.device, options.threads)
         naming = lora_naming(files.family) if config.lora else files.family.naming
         specs, stored = files.declare(config, Mode.TRAIN)
         specs = _targeted(specs, naming, options.lora_targets)
         quantised = bool(config.lora) and any(each.tensor.format().block > 1 for each in stored.values())
-        specs, _ = files.typed(specs, stored, options.weights or (None if quantised else options.precision))
+        weights = options.weights or (None if quantised else options.precision)
+        specs, _ = files.typed(specs, stored, weights)
         specs = [spec._replace(dtype=F32) if spec.short_name in naming.sources else spec for spec in specs]
         trained = [spec for spec in specs if spec.short_name in naming.sources and spec.alias_of is None]
         dtype, context = BF16 if options.precision == "bf16" else F32, _context(config, options)
 
         def attempt(tokens: int, recompute: bool) -> Compiled:
-            chunks = loss_chunks(tokens, config.vocab, backend.traits)
+            chunks = loss_chunks(tokens, config.vocab, device.traits)
             head = partial(blocks.loss, chunks=list(chunks))
             graph, plain = (
                 files.family.trace(each, specs, head, dtype) for each in (config, replace(config, dropout=NO_DROPOUT))
@@ -68,13 +70,15 @@ class TrainingBlueprint:
                 [each.name for each in trained], losses, "loss_scale", options.update, dtype, recompute, plain
             )
             bounds: Sizes = {TOKENS: tokens, CONTEXT: min(context, tokens), **chunks}
-            return compile(graph, backend, bounds, training, guard=options.guard, layer_names=LAYER_NAMES)
+            return compile(graph, device, bounds, training, guard=options.guard, layer_names=LAYER_NAMES)
 
-        choices, budget = list(_choices(options, context, backend.traits)), options.budget(backend.capacity())
+        choices, budget = list(_choices(options, context, device.traits)), options.budget(device.capacity())
         for index, (tokens, recompute) in enumerate(choices):
             compiled = attempt(tokens, recompute)
             if compiled.plan.total_bytes <= budget:
-                return TrainingBlueprint(files, options, config, naming, trained, stored, compiled, recompute, budget)
+                return TrainingBlueprint(
+                    files, options, config, weights, naming, trained, stored, compiled, recompute, budget
+                )
             if compiled.plan.regions["inputs"].start > budget and index < len(choices) - 1:
                 compiled = attempt(*choices[-1])  # Nothing can fit, so go straight to what is needed.
                 break

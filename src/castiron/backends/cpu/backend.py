@@ -33,6 +33,10 @@ class CpuBackend(HostBackend):
     def description(self) -> str:
         return f"CPU ({self.target.isa.name}, {self.threads} thread{'s' * (self.threads > 1)})"
 
+    @property
+    def kind(self) -> str:
+        return self.target.isa.name
+
     def chains(self, first: Specs, second: Specs) -> bool:
         return chain.wins(first, second)
 
@@ -130,4 +134,5 @@ class NativeProgram(HostExecutable):
     def run(self, sizes: Sizes, kernels: range) -> None:
         for dim, size in sizes.items():
             self._job.values[self._slots[dim]] = size
-        self._team.run(self._job, self._first_launch[kernels.start], self._first_launch[kernels.stop])
+        with self._team.turn:
+            self._team.run(self._job, self._first_launch[kernels.start], self._first_launch[kernels.stop])

@@ -26,6 +26,7 @@ from castiron.backends.cpu.llvm import (
     stack,
     when,
 )  # fmt: skip
+from castiron.ir.dims import round_up
 
 _SPINS = 2000  # Checks before a waiting thread starts to yield its core: a few microseconds.
 _PATIENCE = _SPINS + 4000  # Checks before an idle worker sleeps: about a millisecond, which bridges two steps.
@@ -54,6 +55,11 @@ class JobWord(IntEnum):
     COUNTERS = 4  # i64 [threads + 1, STRIDE]: the tasks claimed from each share, then those finished.
     STRIDE = 5
     END = 6
+
+
+def counter_stride(launches: int) -> int:
+    """Keeps each thread's counters in cache lines of their own."""
+    return round_up(launches, 16) + 16
 
 
 def _follow(words: Pointer, index: Value | int) -> Pointer:

@@ -27,19 +27,25 @@ def _generator_digest() -> str:
     return hashlib.sha256(b"\0".join([llvmlite.__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()
 
 
-def _target_machine(target: Target) -> Any:
+def _target_machine(target: Target, for_linker: bool = False) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # The small code model would not do: beside large arenas, code and its constants can land gigabytes apart.
+    llvm.initialize_native_asmparser()
+    # In this process the small code model would not do: beside large arenas, code and constants can land far apart.
+    placing = dict(codemodel="small", reloc="pic") if for_linker else dict(codemodel="jitdefault")
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault"
+        cpu=target.cpu, features=target.features, opt=2, **placing
     )
 
 
-def compile_object(module: Module, target: Target) -> bytes:
-    machine = _target_machine(target)
+def compile_object(module: Module, target: Target, exported: str | None = None) -> bytes:
+    """For this process, or else for a linker, which then sees only the names that start with `exported`."""
+    machine = _target_machine(target, exported is not None)
     parsed = llvm.parse_assembly(str(module))
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    for symbol in (*parsed.functions, *parsed.global_variables) if exported else ():
+        if not symbol.is_declaration and not symbol.name.startswith(exported):
+            symbol.linkage = "internal"
     parsed.verify()
     # Kernels arrive vectorised and unrolled as they should be.
     options = llvm.create_pipeline_tuning_options(speed_level=2)

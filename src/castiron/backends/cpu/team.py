@@ -12,11 +12,10 @@ from castiron.backends.cpu import driver
 from castiron.backends.cpu.driver import JobWord, TeamWord
 from castiron.backends.cpu.jit import Library, Tracer
 from castiron.errors import CastironError
-from castiron.ir.dims import round_up
 from castiron.ir.dtypes import Array
 
 _libc = ctypes.CDLL(None)
-_STACK_BYTES = 8 << 20  # Kernels keep their tiles there, and some systems give threads far less.
+STACK_BYTES = 8 << 20  # Kernels keep their tiles there, and some systems give threads far less.
 
 
 class Job:
@@ -25,10 +24,10 @@ class Job:
     def __init__(self, launches: Sequence[tuple[int, Sequence[int]]], values: Array, threads: int) -> None:
         self.values = values
         self._slots = np.array([slot for _, slots in launches for slot in slots], np.int64)
-        self._launches = np.array([(routine, len(slots)) for routine, slots in launches], np.int64)
+        self._launches = np.array([(routine, len(slots)) for routine, slots in launches], np.int64).reshape(-1, 2)
         counts = self._launches[:, 1]
         counts[:] = self._slots.ctypes.data + 8 * (counts.cumsum() - counts)
-        self._counters = np.zeros((threads + 1, round_up(len(launches), 16) + 16), np.int64)
+        self._counters = np.zeros((threads + 1, driver.counter_stride(len(launches))), np.int64)
         self.words = (ctypes.c_int64 * JobWord.END)()
         self.words[JobWord.VALUES] = values.ctypes.data
         self.words[JobWord.LAUNCHES] = self._launches.ctypes.data
@@ -60,7 +59,7 @@ class Team:
         weakref.finalize(self, _disband, self._dismiss, words, workers, self._process)
         attributes = (ctypes.c_int64 * 16)()
         _libc.pthread_attr_init(attributes)
-        _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
+        _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(STACK_BYTES))
         for _ in range(self.threads - 1):
             handle = ctypes.c_void_p()
             if error := _libc.pthread_create(ctypes.byref(handle), attributes, self._worker, words):

@@ -18,6 +18,7 @@ from castiron.ir.schedule import Schedule
 @dataclass(frozen=True)
 class GpuBackend:
     device: Device
+    kind = "cuda"
     traits = Traits(
         tiled=True,
         queued=True,

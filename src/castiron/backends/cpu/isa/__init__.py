@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from castiron.backends.cpu.isa.avx2 import AVX2
 from castiron.backends.cpu.isa.avx512 import AVX512
 from castiron.backends.cpu.isa.base import GENERIC, Isa
 from castiron.errors import CastironError
 
 __all__ = ["GENERIC", "ISAS", "Isa", "Target", "host_target", "usable_isas"]
 
-ISAS = {isa.name: isa for isa in (AVX512, GENERIC)}  # Best first.
+ISAS = {isa.name: isa for isa in (AVX512, AVX2, GENERIC)}  # Best first.
 
 
 class Target(NamedTuple):

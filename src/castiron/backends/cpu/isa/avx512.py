@@ -18,7 +18,7 @@ def _look_up(words: Value, table: bytes) -> Value:
 
 AVX512 = Isa(
     "avx512",
-    features=("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512bf16"),
+    features=("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512bf16", "bmi2", "popcnt"),
     lanes=16,
     accumulators=24,
     dot_bytes=_dot_bytes,

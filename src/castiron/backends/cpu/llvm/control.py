@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from castiron.backends.cpu.llvm.memory import Pointer, Variable
 from castiron.backends.cpu.llvm.module import Module, body, define
-from castiron.backends.cpu.llvm.values import ADDRESS, I8, I64, VOID, Index, Value, first_lanes, invoke
+from castiron.backends.cpu.llvm.values import ADDRESS, I8, I64, VOID, Index, Type, Value, first_lanes, invoke
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def subroutine(function: Callable[..., None]) -> Callable[..., None]:
             module = body().module
             formal = [Value(each.type, f"%a{i}") for i, each in enumerate(passed)]
             names.append(f"@{function.__name__}.{len(module.definitions)}")
-            with define(module, f"internal void {names[0]}({', '.join(map(str, formal))}) noinline #0", "ret void"):
+            with define(module, f"internal void {names[0]}({', '.join(map(str, formal))}) noinline", "ret void"):
                 pairs = zip(formal, arguments, strict=True)
                 function(*(Pointer(f, a.element) if isinstance(a, Pointer) else f for f, a in pairs))
         invoke(names[0], VOID, *passed)
@@ -77,8 +77,21 @@ def subroutine(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
+def function(module: Module, name: str, result: Type, *arguments: Type) -> Iterator[list[Value]]:
+    """Trace a public function. Unless it leaves early, it returns zero or null."""
+    formal = [Value(kind, f"%a{i}") for i, kind in enumerate(arguments)]
+    with define(module, f"{result} @{name}({', '.join(map(str, formal))})", f"ret {result.nothing}"):
+        yield formal
+
+
+def leave(result: Value) -> None:
+    traced = body()
+    traced.lines.append(f"ret {result}")
+    traced.start_block(traced.fresh())
+
+
+@contextmanager
 def entry_point(module: Module, name: str, pointers: int) -> Iterator[list[Pointer]]:
-    """Trace a public function of byte pointers. It returns null, which makes it fit to start a thread."""
-    formal = [Value(ADDRESS, f"%a{i}") for i in range(pointers)]
-    with define(module, f"ptr @{name}({', '.join(map(str, formal))}) #0", "ret ptr null"):
+    """A function of byte pointers. It returns null, which makes it fit to start a thread."""
+    with function(module, name, ADDRESS, *[ADDRESS] * pointers) as formal:
         yield [Pointer(each, I8) for each in formal]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from castiron.backends.cpu.llvm.module import body
 from castiron.backends.cpu.llvm.values import (
     ADDRESS,
     BOOL,
+    I8,
     I32,
     I64,
     VOID,
@@ -103,6 +105,19 @@ def _opaque(mask: Value) -> Value:
 def stack(element: Type, count: int) -> Pointer:
     """An array that is private to the running thread."""
     return Pointer(Value(ADDRESS, body().allocate(f"{element}, i64 {count}, align {CACHE_LINE}")), element)
+
+
+def table(element: Type, items: Iterable[Operand]) -> Pointer:
+    """An array of constants."""
+    module = body().module
+    name = f"table.{len(module.definitions)}"
+    module.constant(name, str(element), [str(element(each)) for each in items])
+    return Pointer(Value(ADDRESS, f"@{name}"), element)
+
+
+def text(string: str) -> Value:
+    """As C has it."""
+    return table(I8, string.encode() + b"\0").address
 
 
 class Variable:

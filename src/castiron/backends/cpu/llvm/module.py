@@ -1,6 +1,6 @@
 """Collects the LLVM IR that tracing produces, as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,13 +11,24 @@ _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "no-builtins"'
 
 @dataclass
 class Module:
-    """One future object file."""
+    """One future object file. Its functions may be given features beyond the target's, until `use_baseline`."""
 
+    features: str | None = None
+    tuning: str = "generic"
     definitions: list[str] = field(default_factory=list)
     declarations: dict[str, str] = field(default_factory=dict)
+    group: str = "#0"  # The attributes of the functions that are defined next.
+
+    def use_baseline(self) -> None:
+        self.group = "#1"
+
+    def constant(self, name: str, element: str, items: Sequence[str]) -> None:
+        self.definitions.append(f"@{name} = constant [{len(items)} x {element}] [{', '.join(items)}], align 16")
 
     def __str__(self) -> str:
-        return "\n".join([*self.declarations.values(), *self.definitions, f"attributes #0 = {{ {_ATTRIBUTES} }}"])
+        own = "" if self.features is None else f'"target-features"="{self.features}" "tune-cpu"="{self.tuning}"'
+        groups = f"attributes #0 = {{ {_ATTRIBUTES} {own} }}", f"attributes #1 = {{ {_ATTRIBUTES} }}"
+        return "\n".join([*self.declarations.values(), *self.definitions, *groups])
 
 
 @dataclass
@@ -66,4 +77,6 @@ def define(module: Module, header: str, ending: str) -> Iterator[None]:
         yield
     finally:
         _body.reset(token)
-    module.definitions.append("\n".join([f"define {header} {{", *traced.slots, *traced.lines, ending, "}"]))
+    module.definitions.append(
+        "\n".join([f"define {header} {module.group} {{", *traced.slots, *traced.lines, ending, "}"])
+    )

@@ -40,6 +40,10 @@ class Type:
         return Value(self, literal if self.lanes == 1 else f"splat ({self.element} {literal})")
 
     @property
+    def nothing(self) -> Value:
+        return Value(self, {"void": "", "ptr": "null"}.get(self.element, "zeroinitializer"))
+
+    @property
     def is_float(self) -> bool:
         return self.element in ("half", "bfloat", "float", "double")
 
@@ -124,6 +128,10 @@ class Value:
         target = element * (self.type.bits * self.type.lanes // element.bits)
         return emit(target, f"bitcast {self} to {target}")
 
+    def as_integer(self) -> Value:
+        """Of an address."""
+        return emit(I64, f"ptrtoint {self} to i64")
+
     def splat(self, lanes: int) -> Value:
         if self.type.lanes == lanes:
             return self
@@ -199,6 +207,14 @@ def invoke(function: str, result: Type, *arguments: Value) -> Value:
         return emit(result, instruction)
     body().lines.append(instruction)
     return Value(VOID, "")
+
+
+def instruction(name: str, results: Sequence[str], **arguments: Value) -> list[Value]:
+    """One machine instruction that LLVM has no intrinsic for, on fixed 32-bit registers."""
+    registers = ",".join([*(f"={{{each}}}" for each in results), *(f"{{{each}}}" for each in arguments)])
+    record = Type(f"{{{', '.join(['i32'] * len(results))}}}", 32 * len(results))
+    together = invoke(f'asm sideeffect "{name}", "{registers}"', record, *arguments.values())
+    return [emit(I32, f"extractvalue {together}, {index}") for index in range(len(results))]
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:

@@ -1,0 +1,91 @@
+"""Compares a back end's buffers with what the reference makes of the same inputs.
+
+Each operation is judged on the inputs that the back end itself had, so rounding does not add up along the layers,
+and the first buffer that is wrong is where the fault lies.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from castiron import formats
+from castiron.generate.capture import Capturer
+from castiron.generate.model import Model
+from castiron.ir.buffers import BufferSpec, Role
+from castiron.ir.dtypes import F32, INTEGERS, Array
+from castiron.ir.graph import Node, Specs
+from castiron.runtime.weights import Rows, row_slices
+
+_IN_F32, _IN_16_BITS, _IN_BLOCKS = 1e-3, 0.03, 0.12  # Relative errors. Blocks also round their inputs, to 8 bits.
+
+
+class Finding(NamedTuple):
+    buffer: str
+    operation: str
+    row: int  # The worst one.
+    error: float
+    tolerance: float
+
+    @property
+    def diverges(self) -> bool:
+        return not self.error <= self.tolerance
+
+
+def _tolerance(specs: Specs) -> float:
+    types = {spec.dtype for spec in specs} - {F32, *INTEGERS}
+    return _IN_BLOCKS if any(each.block > 1 for each in types) else _IN_16_BITS if types else _IN_F32
+
+
+def _compare(name: str, operation: str, got: Array, want: Array, tolerance: float) -> Finding:
+    """Row by row, since a first token's huge values would hide all the others."""
+    got, want = (np.moveaxis(each, 1, 0) if each.ndim == 3 else each for each in (got, want))  # Caches.
+    sizes, errors = (np.linalg.norm(each.reshape(len(each), -1).astype(float), axis=1) for each in (want, got - want))
+    relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) + 1e-30), nan=np.inf, posinf=np.inf)
+    return Finding(name, operation, int(relative.argmax()), float(relative.max()), tolerance)
+
+
+class Check:
+    def __init__(self, model: Model, weights: Mapping[str, Rows], ids: Sequence[int]) -> None:
+        self._model, self._weights, self._ids = model, weights, ids
+        self._capture = Capturer(model.program)
+        self._graph = self._capture.graph
+        self._cuts = [cut for cut in (len(ids) - 5, len(ids) - 1) if cut > 0]  # Kernels differ for many, few and one.
+        specs = self._graph.buffers.values()
+        self._values = self._captured([each.name for each in specs if each.role is not Role.WEIGHT])
+
+    def findings(self) -> Iterator[Finding]:
+        """In the order of the graph."""
+        yield from map(self._judge, self._graph.nodes)
+        yield self._judge_fusion()
+
+    def _captured(self, names: list[str]) -> dict[str, Array]:
+        found = self._capture(self._ids, list(filter(self._capture.is_computed, names)), self._cuts)
+        return {name: values for name, values in found.items() if values is not None}
+
+    def _given(self, spec: BufferSpec) -> Array:
+        if spec.role is not Role.WEIGHT:
+            return self._values[spec.name].copy()
+        source, shape = self._weights[self._graph.owner(spec.name)], self._model.plan.buffers[spec.name].shape
+        return np.concatenate(
+            [formats.decode(formats.converted(source(each), spec.dtype)) for each in row_slices(shape)]
+        )
+
+    def _judge(self, node: Node) -> Finding:
+        inputs, output = self._graph.specs(node.inputs), self._graph.buffers[node.outputs[0]]
+        with np.errstate(all="ignore"):
+            want = node.op.compute(*map(self._given, inputs))[0]
+        name, operation = self._graph.owner(output.name), f"{node.op.name} of {', '.join(node.inputs[:3])}"
+        return _compare(name, operation, self._values[output.name], want, _tolerance([*inputs, output]))
+
+    def _judge_fusion(self) -> Finding:
+        """Keeping every buffer takes the kernels apart, so the fused ones must agree with those."""
+        tolerance = _tolerance(list(self._graph.buffers.values()))
+
+        def fused(name: str) -> Finding:
+            return _compare(name, "the fused kernels", self._captured([name])[name], self._values[name], tolerance)
+
+        if not (whole := fused("logits")).diverges:
+            return whole
+        written = (name for kernel in self._model.program.compiled.schedule.kernels for name in kernel.writes)
+        return next(finding for name in written if name in self._values and (finding := fused(name)).diverges)
