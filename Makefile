@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test bench bench-gpu sanitize
+.PHONY: test chromium bench bench-gpu sanitize
 
-test: .venv/installed
+test: .venv/installed chromium
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -13,6 +13,12 @@ test: .venv/installed
 	$(PYTHON) -m venv --clear build/plain
 	build/plain/bin/pip install -q .
 	build/plain/bin/castiron run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" | grep Paris
+
+# For the plan page's tests, which are skipped without it.
+chromium:
+	@command -v chromium >/dev/null \
+		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; } >/dev/null \
+		|| echo "Could not install chromium, so the tests that need a browser will be skipped."
 
 bench: .venv/installed
 	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt

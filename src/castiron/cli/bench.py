@@ -5,8 +5,6 @@ from typing import Any
 from click import command, option
 
 from castiron.cli.options import cache_options, model_options, refuse_rest, step_options, take
-from castiron.generate.model import Model
-from castiron.generate.prompts import Prompter
 from castiron.runtime.blueprint import Blueprint, LoadOptions
 
 
@@ -26,18 +24,15 @@ def bench(source: str, train: bool = False, profile: bool = False, repeats: int 
     from rich.console import Console  # Imported here, so that `run` starts sooner.
 
     from castiron.report import bench as report
-    from castiron.train import Trainer
+    from castiron.train.blueprint import TrainingBlueprint
     from castiron.train.options import TrainOptions
 
     options = take(TrainOptions if train else LoadOptions, given)
     sizes = {name: given.pop(name, None) for name in (["sample_tokens"] if train else report.Workload._fields)}
     refuse_rest(given, "is for generation, not for --train" if train else "needs --train")
     if train:
-        trainer = Trainer(source, **{"context": sizes["sample_tokens"]} | options)
-        benchmark = report.Benchmark(trainer.program, report.training_trials(trainer, **sizes), repeats)
+        training = TrainingBlueprint.read(source, TrainOptions(**{"context": sizes["sample_tokens"]} | options))
+        benchmark = report.Benchmark.of_training(training, **sizes)
     else:
-        blueprint = Blueprint.read(source, LoadOptions(**options, prefix_cache=False))
-        prompter = Prompter(blueprint)
-        workload, model = report.Workload.within(prompter.context, **sizes), Model(blueprint, prompter)
-        benchmark = report.Benchmark(model.program, report.generation_trials(model, workload), repeats)
-    Console().print(benchmark.summary(), *(benchmark.profile() if profile else ()))
+        benchmark = report.Benchmark.of_generation(Blueprint.read(source, LoadOptions(**options)), **sizes)
+    Console().print(*report.as_tables(benchmark.run(repeats, profile)))

@@ -3,8 +3,8 @@
 import re
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from timeit import timeit
 from typing import NamedTuple
 
@@ -14,16 +14,20 @@ from rich.table import Table
 from castiron.backends import Executable, Limits
 from castiron.errors import require_integer
 from castiron.generate.model import Model
+from castiron.generate.prompts import Prompter
 from castiron.ir.buffers import Role
 from castiron.ir.dims import Sizes, concrete
 from castiron.ir.dtypes import Array
 from castiron.ir.graph import STEP, Pattern
+from castiron.ir.schedule import Kernel
 from castiron.models.buffers import CACHE_TOKENS, OUTPUTS, TOKENS
 from castiron.report.plan import number_column, table
-from castiron.runtime.compile import Compiled
+from castiron.runtime.blueprint import Blueprint
+from castiron.runtime.compile import EVALUATE, Compiled
 from castiron.runtime.program import Program
 from castiron.train import Trainer
 from castiron.train.batches import loss_chunks
+from castiron.train.blueprint import TrainingBlueprint
 
 
 class Rates(NamedTuple):
@@ -96,11 +100,17 @@ class Trial(NamedTuple):
 
 
 def _work(program: Program, sizes: Sizes, times: int = 1) -> list[Work]:
-    compiled = program.compiled
-    return [
-        Work(*(each * times * (kernel.nodes[0].segment == STEP) for each in kernel_work(compiled, index, sizes)))
-        for index, kernel in enumerate(compiled.schedule.kernels)
-    ]
+    """Of each kernel, if the step runs `times`. The segments around it pass once over weights, gradients and state."""
+    compiled, graph = program.compiled, program.compiled.schedule.graph
+
+    def work(index: int, kernel: Kernel) -> Work:
+        segment = kernel.nodes[0].segment
+        if segment == STEP:
+            return Work(*(each * times for each in kernel_work(compiled, index, sizes)))
+        touched = [] if segment == EVALUATE else graph.specs(set(map(graph.owner, kernel.operands)))
+        return Work(0, sum(spec.nbytes(compiled.bounds) for spec in touched if not spec.role.transient))
+
+    return [work(index, kernel) for index, kernel in enumerate(compiled.schedule.kernels)]
 
 
 def _checked(name: str, value: int | None, usual: int, room: int) -> int:
@@ -154,58 +164,125 @@ def training_trials(trainer: Trainer, sample_tokens: int | None) -> list[Trial]:
     ]
 
 
+class Timing(NamedTuple):
+    """How long some work took."""
+
+    name: str
+    seconds: float
+    work: Work
+
+    @staticmethod
+    def of(name: str, seconds: float, works: Iterable[Work]) -> "Timing":
+        return Timing(name, seconds, Work(*map(sum, zip(*works, strict=True))))
+
+    def floors(self, limits: Limits) -> tuple[float, float]:
+        """The seconds that it would take if only arithmetic limited it, and if only bandwidth did."""
+        return self.work.operations / limits.operations_a_second, self.work.bytes / limits.bytes_a_second
+
+
+class Measurement(NamedTuple):
+    """Of one trial. Kernels are there only in a profile, and only those that ran."""
+
+    whole: Timing
+    tokens: int
+    kernels: list[Timing]
+    kinds: list[Timing]  # The kernels, summed over layers and chunks.
+
+
+class Results(NamedTuple):
+    device: str
+    limits: Limits | None
+    measurements: list[Measurement]
+
+
 class Benchmark:
-    def __init__(self, program: Program, trials: list[Trial], repeats: int) -> None:
-        self._program, self._trials, self._repeats = program, trials, require_integer("--repeats", repeats, 1)
-        compiled = program.compiled
+    def __init__(self, program: Program, trials: list[Trial]) -> None:
+        self._program, self._trials = program, trials
+
+    @staticmethod
+    def of_generation(
+        blueprint: Blueprint, prompt_tokens: int | None = None, new_tokens: int | None = None, depth: int | None = None
+    ) -> "Benchmark":
+        blueprint = replace(blueprint, options=replace(blueprint.options, prefix_cache=False))
+        prompter = Prompter(blueprint)
+        workload = Workload.within(prompter.context, prompt_tokens, new_tokens, depth)
+        model = Model(blueprint, prompter)
+        return Benchmark(model.program, generation_trials(model, workload))
+
+    @staticmethod
+    def of_training(blueprint: TrainingBlueprint, sample_tokens: int | None = None) -> "Benchmark":
+        trainer = Trainer(blueprint)
+        return Benchmark(trainer.program, training_trials(trainer, sample_tokens))
+
+    def run(self, repeats: int, profile: bool) -> Results:
+        require_integer("--repeats", repeats, 1)
+        limits = self._limits()
+        measurements = [self._measure(trial, repeats, profile) for trial in self._trials]
+        return Results(self._program.compiled.backend.description, limits, measurements)
+
+    def _limits(self) -> Limits | None:
+        compiled = self._program.compiled
         specs, weights = compiled.schedule.graph.buffers, compiled.plan.regions["weights"]
         rights = [specs[node.inputs[1]] for node in compiled.schedule.graph.nodes if node.op.pattern is Pattern.PRODUCT]
         dtype = max(rights, key=lambda spec: spec.nbytes(compiled.bounds) * (spec.layer is not None)).dtype
-        self._limits = compiled.backend.measure_limits(program.arena, weights, dtype)
+        return compiled.backend.measure_limits(self._program.arena, weights, dtype)
 
-    def summary(self) -> Table:
-        result = table(
-            self._program.compiled.backend.description, "work", number_column("tokens/s"), "share of the limit"
-        )
-        for trial in self._trials:
-            trial.seconds()  # Touch the pages first.
-            seconds = statistics.median(trial.seconds() for _ in range(self._repeats))
-            share = _share(Work(*map(sum, zip(*trial.work, strict=True))), seconds, self._limits)
-            result.add_row(trial.name, f"{trial.tokens / seconds:,.1f}", share)
-        return result
+    def _measure(self, trial: Trial, repeats: int, profile: bool) -> Measurement:
+        trial.seconds()  # Touch the pages first.
+        whole = Timing.of(trial.name, statistics.median(trial.seconds() for _ in range(repeats)), trial.work)
+        compiled, kernels, alike = self._program.compiled, [], dict[str, list[Timing]]()
+        if profile:
+            for kernel, seconds, work in zip(compiled.schedule.kernels, self._profile(trial), trial.work, strict=True):
+                if seconds > 0:
+                    kernels.append(Timing(kernel.name, float(seconds), work))
+                    alike.setdefault(_kind(compiled, kernel), []).append(kernels[-1])
+        kinds = [
+            Timing.of(kind, sum(each.seconds for each in members), (each.work for each in members))
+            for kind, members in alike.items()
+        ]
+        return Measurement(whole, trial.tokens, kernels, kinds)
 
-    def profile(self) -> Iterator[Table]:
+    def _profile(self, trial: Trial) -> Array:
+        """Each kernel's seconds."""
         usual = self._program.executable
-        for trial in self._trials:
-            self._program.executable = stopwatch = _Stopwatch(usual, len(trial.work))
-            try:
-                trial.seconds()
-            finally:
-                self._program.executable = usual
-            steps = np.array(stopwatch.steps[-trial.counted_steps :])
-            yield self._kernel_table(trial, np.median(steps, 0) if trial.counted_steps else steps.sum(0))
-
-    def _kernel_table(self, trial: Trial, seconds: Array) -> Table:
-        """A kernel is named after the first buffer that it writes, and summed over layers and chunks."""
-        times, operations, streamed = Counter[str](), Counter[str](), Counter[str]()
-        for kernel, taken, needed in zip(self._program.compiled.schedule.kernels, seconds, trial.work, strict=True):
-            name, segment = self._program.compiled.plan.buffers[kernel.name].spec.short_name, kernel.nodes[0].segment
-            name = re.sub(r"(?<=s)\d+|(?<=grad)\d+", "", name) if segment == STEP else segment
-            times[name] += taken
-            operations[name] += needed.operations
-            streamed[name] += needed.bytes
-        result = table(trial.name, "kernel", number_column("ms"), number_column("of all"), "share of the limit")
-        for name, taken in (+times).most_common():
-            share = _share(Work(operations[name], streamed[name]), taken, self._limits)
-            result.add_row(name, f"{1e3 * taken:,.3f}", f"{taken / seconds.sum():.1%}", share)
-        return result
+        self._program.executable = stopwatch = _Stopwatch(usual, len(trial.work))
+        try:
+            trial.seconds()
+        finally:
+            self._program.executable = usual
+        steps = np.array(stopwatch.steps[-trial.counted_steps :])
+        seconds: Array = np.median(steps, 0) if trial.counted_steps else steps.sum(0)
+        return seconds
 
 
-def _share(work: Work, seconds: float, limits: Limits | None) -> str:
+def _kind(compiled: Compiled, kernel: Kernel) -> str:
+    """Its name without the layer or the chunk; outside the step, its segment."""
+    name, segment = compiled.plan.buffers[kernel.name].spec.short_name, kernel.nodes[0].segment
+    return re.sub(r"(?<=s)\d+|(?<=grad)\d+", "", name) if segment == STEP else segment
+
+
+def as_tables(results: Results) -> Iterator[Table]:
+    """The rates, and then any profiles."""
+    rates = table(results.device, "work", number_column("tokens/s"), "share of the limit")
+    for whole, tokens, _, _ in results.measurements:
+        rates.add_row(whole.name, f"{tokens / whole.seconds:,.1f}", _share(whole, results.limits))
+    yield rates
+    yield from (_kernel_table(each, results.limits) for each in results.measurements if each.kinds)
+
+
+def _kernel_table(measurement: Measurement, limits: Limits | None) -> Table:
+    result = table(measurement.whole.name, "kernel", number_column("ms"), number_column("of all"), "share of the limit")
+    total = sum(each.seconds for each in measurement.kinds)
+    for each in sorted(measurement.kinds, key=lambda each: -each.seconds):
+        result.add_row(each.name, f"{1e3 * each.seconds:,.3f}", f"{each.seconds / total:.1%}", _share(each, limits))
+    return result
+
+
+def _share(timing: Timing, limits: Limits | None) -> str:
     """Of whichever limit is the nearer."""
-    if limits is None or not work.operations:
+    if limits is None or not any(timing.work):
         return ""
-    computing, reading = work.operations / limits.operations_a_second, work.bytes / limits.bytes_a_second
+    computing, reading = timing.floors(limits)
     if computing > reading:
-        return f"{computing / seconds:.0%} of {limits.operations_a_second / 1e9:,.0f} Gop/s"
-    return f"{reading / seconds:.0%} of {limits.bytes_a_second / 1e9:,.1f} GB/s"
+        return f"{computing / timing.seconds:.0%} of {limits.operations_a_second / 1e9:,.0f} Gop/s"
+    return f"{reading / timing.seconds:.0%} of {limits.bytes_a_second / 1e9:,.1f} GB/s"
