@@ -29,6 +29,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.block_formats
 	$(BIN)/python -m benchmarks.ops
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.c_export
 
 # These need a GPU. The first needs a CUDA build of PyTorch too, and the second the CUDA toolkit.
 bench-gpu: .venv/installed

@@ -57,13 +57,13 @@ class Server:
 
     def is_idle(self):
         health = self.health()
-        return (health["running"], health["waiting"], health["free_pages"]) == (0, 0, health["pages"])
+        return not any(map(health.get, ("running", "waiting", "open"))) and health["free_pages"] == health["pages"]
 
 
 @contextmanager
-def serving(source, *arguments):
+def serving(source, *arguments, python=("-m", "castiron")):
     """Whatever a test does, the server must log nothing but its address."""
-    command = [sys.executable, "-m", "castiron", "serve", str(source), "--port=0", *arguments]
+    command = [sys.executable, *python, "serve", str(source), "--port=0", *arguments]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             server = Server(process, Path(log.name))

@@ -124,6 +124,35 @@ def test_a_message_cannot_forge_a_turn(server, model):
     assert tokens - plain + 1 == len(model.tokenizer.encode_batch([forged], literal=True)[0]) > 12
 
 
+def test_offsets_skip_tokens_that_the_text_does_not_show(server, model):
+    prompt = model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+    (choice,) = server.complete(prompt, logprobs=0, max_tokens=40, extra_body={"ignore_eos": True}).choices
+    scores, whole = choice.logprobs, model.tokenizer.decode(prompt) + choice.text
+    pairs = [each for each in zip(scores.tokens, scores.text_offset, strict=True) if not each[0].startswith("<|")]
+    assert len(pairs) < 40 and all(whole.startswith(*each) for each in pairs)
+
+
+def chained(links, link):
+    """A schema whose references go as deep as they can."""
+    definitions = {f"d{index}": link({"$ref": f"#/$defs/d{index + 1}"}) for index in range(links)}
+    return {"$defs": definitions | {f"d{links}": {"const": 1}}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        chained(997, lambda each: each),
+        chained(498, lambda each: {"type": "array", "items": each}),
+        chained(498, lambda each: {"allOf": [each]}),
+        chained(498, lambda each: {"anyOf": [each, False], "type": "integer"}),
+        chained(332, lambda each: {"properties": {"a": each}, "required": ["a"]}),
+    ],
+)
+def test_the_deepest_schemas_do_no_harm(server, definition):
+    body = dict(prompt="Hi", max_tokens=2) | schema(definition)
+    assert server.call("/v1/completions", body)[0] in (200, 400)
+
+
 def schema(definition):
     return dict(response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": definition}})
 
@@ -148,6 +177,9 @@ def schema(definition):
         (dict(response_format={"type": "json_schema"}), "needs json_schema"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema({"type": "integer", "minimum": 3, "maximum": 1}), "JSON schema"),
+        (schema(chained(3000, lambda each: each)), "3,003 objects"),
+        (schema({"$ref": "#"}), "No text can meet it"),
+        (dict(stop=5), "a string, or a list"),
         (schema({"$ref": "#/nowhere"}), "JSON schema"),
     ],
 )
@@ -172,7 +204,7 @@ def test_answers_do_not_depend_on_company_or_cache(server):
 
     with serving(SMOL, "--weights=q8_0", "--context=384", "--cache-tokens=640", "--chunk-tokens=100") as cramped:
         short_of_pages, _ = together(cramped)
-        assert cramped.is_idle()
+        wait_for(cramped.is_idle)
     (cold, cached_at_first), (warm, cached) = together(server), together(server)
     assert sum(cached) > sum(cached_at_first) and min(cached[1::2]) >= 128
     assert cold == warm == short_of_pages == [ask(server, index).choices for index in range(24)]

@@ -80,7 +80,7 @@ def test_web_pages_cannot_call_it(server, headers):
 def test_a_key_and_what_it_may_let_in(quick, monkeypatch):
     monkeypatch.setenv("CASTIRON_API_KEY", "secret")
     page, key = {"Origin": "http://localhost:3000"}, {"Authorization": "Bearer secret"}
-    with serving(quick, "--allow-host=proxy.example", f"--allow-origin={page['Origin']}", "--name=own") as server:
+    with serving(quick, "--allow-host=proxy.example:8443", f"--allow-origin={page['Origin']}", "--name=own") as server:
         for wrong in ({}, {"Authorization": "Bearer secre"}, {"Authorization": "Bearer é"}):
             assert refusal(server.call(TEXT, BRIEF, wrong)) == refusal(server.call("/v1/models", None, wrong)) == 401
         assert server.health()["status"] == "ok" and server.chat("Hi", max_tokens=1).model == "own"
@@ -116,6 +116,21 @@ def test_sigterm_drains(quick):
         server.process.send_signal(signal.SIGTERM)
         assert all(each.result()[1].endswith(b"[DONE]\n\n") and b'"length"' in each.result()[1] for each in replies)
         assert server.process.wait(60) == 0
+
+
+def test_a_second_signal_does_not_wait(quick):
+    with serving(quick) as server, server.begin(TEXT, ENDLESS):
+        wait_for(lambda: server.health()["running"])
+        wait_for(lambda: server.process.send_signal(signal.SIGINT) or server.process.poll())
+        assert server.process.returncode == 130
+
+
+def test_a_client_that_stops_reading_is_dropped(quick):
+    impatient = "import castiron.cli, castiron.server as s; s.access.STALL_SECONDS = 1; castiron.cli.main()"
+    body = dict(prompt="word " * 2000, echo=True, logprobs=20, max_tokens=9, n=8, stream=True)
+    with serving(quick, python=("-c", impatient)) as server, server.begin(TEXT, body):
+        wait_for(lambda: server.health()["open"])
+        assert wait_for(server.is_idle)
 
 
 MALFORMED = [b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 5000, b'{"prompt": "\\ud800"}', b'{"prompt": [1e999]}']

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from castiron.checkpoints import locate
 from castiron.errors import CastironError
+from castiron.generate.grammar import Vocabulary
 from castiron.text import TextStream, Tokenizer
 
 TEXTS = ["", "Hello, world!", " a  b\n\n\tab ", "3333+777", "naïve 日本語 🦀🦀", "a<|endoftext|>b</s>a <s> b"]
@@ -199,6 +201,17 @@ def test_the_stream_equals_the_whole_text(ours, name):
 def test_the_bytes_of_the_tokens_join_to_the_text(ours, name):
     text = "A naïve\u00ad fox,\t🦊 日本語\x7f"
     assert b"".join(map(ours[name].bytes_of, ours[name].encode(text, False))).lstrip() == text.encode()
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2", "llama"])
+def test_a_schema_gets_its_own_text_even_if_that_spells_a_special_token(ours, name):
+    tokenizer, ids = ours[name], []
+    value = {"naïve 🦊": tokenizer.piece(tokenizer.eos_id) + " and on"}
+    ends = sorted({tokenizer.eos_id, min(tokenizer.special_ids)})
+    grammar = Vocabulary(tokenizer, tokenizer.size, ends).grammar({"const": value})
+    while (allowed := np.flatnonzero(np.unpackbits(grammar(ids).view(np.uint8), bitorder="little")).tolist()) != ends:
+        ids.append(allowed[0])
+    assert json.loads(tokenizer.decode(ids, skip_special_tokens=True)) == value
 
 
 def test_context_keeps_the_first_space(ours):

@@ -54,7 +54,7 @@ def replace_files(files: Mapping[Path, Content]) -> None:
             finally:
                 os.close(folder)
     except OSError as error:
-        raise CastironError(f"Cannot write {path}: {error.strerror}. The last save there is intact.") from error
+        raise CastironError(f"Cannot write {path}: {error.strerror}. Any earlier save there is intact.") from error
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from castiron.errors import CastironError
 from castiron.generate.request import Request
 from castiron.generate.scores import Alternatives, Scores
 from castiron.text import TextStream, Tokenizer
@@ -37,8 +36,8 @@ class Reader:
         """The text that is new and safe to show. Sets `completion` once there will be no more."""
         request, text, seen = self.request, self._text, len(self._pieces)
         reason = request.finish_reason  # Taken first, as another thread may be adding the last token.
-        if reason == "error":
-            raise CastironError(request.failure)
+        if request.failure:
+            raise request.failure
         for token in request.tokens[request.read :]:
             request.read += 1
             if text and token not in request.end_ids:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from castiron.errors import CastironError
-from castiron.generate.request import Chunk, Request
+from castiron.generate.request import BrokenModel, Chunk, Request
 from castiron.generate.speculation import DraftModel, Speculator
 from castiron.generate.stepper import Drawn, Stepper
 
@@ -105,7 +105,7 @@ class Engine:
         try:
             self._stepper.allow(request.seat, request.constraint(request.tokens[request.prompt_length :]))
         except CastironError as error:
-            request.fail(str(error))
+            request.fail(error)
 
     def _land(self) -> None:
         flight, self._flight = self._flight, None
@@ -130,7 +130,7 @@ class Engine:
         request = chunk.request
         for token, logprob, guess in zip(tokens, logprobs, [*chunk.guesses, None], strict=True):
             if math.isnan(logprob):
-                request.fail(_NOT_FINITE)
+                request.fail(BrokenModel(_NOT_FINITE))
                 return
             request.logprobs.append(logprob)
             request.tokens.append(token)

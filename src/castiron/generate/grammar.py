@@ -5,33 +5,53 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from castiron.errors import CastironError
 from castiron.ir.dtypes import Array
 from castiron.text import Tokenizer
 
+MOST_SCHEMA_OBJECTS = 1000  # llguidance follows references by recursion, and a few thousand overflow its stack.
+
 # With free white space, a small model can go on with blank lines for ever.
 _SEPARATORS: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPECIAL_MARK = b"\xff"  # llguidance's, before the bytes of a token that no text may use.
+_LEAD = "\x02"  # Merges with nothing, and takes the space that some tokenizers put before a text.
+_ADVICE = {"NoExtension": "No text can meet it.", "coerce_one_of": "Its oneOf has choices that overlap. Use anyOf."}
+
+
+class _Spelling:
+    """A tokenizer as llguidance wants it. Text that a schema forces stays text, even if it spells a special token."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: list[int]) -> None:
+        self._tokenizer, self._skipped = tokenizer, len(tokenizer.encode_batch([_LEAD])[0])
+        special = tokenizer.special_ids.union(end_ids)
+        self.eos_token_id, self.special_token_ids = end_ids[0], sorted(special)
+        self.tokens = [_SPECIAL_MARK * (each in special) + tokenizer.bytes_of(each) for each in range(tokenizer.size)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode_batch([_LEAD + text.decode()], literal=True)[0][self._skipped :]
 
 
 class Vocabulary:
-    """A tokenizer's tokens as bytes. It takes up to a second to make."""
+    """It takes up to a second to make."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Collection[int]) -> None:
-        self._end_ids = sorted(each for each in end_ids if each < min(size, tokenizer.size))
-        try:
-            self._tokens = LLTokenizer(tokenizer.as_json(), tokenizer.size, self._end_ids or None)
-        except ValueError as error:
-            raise CastironError(f"llguidance cannot use this model's tokenizer ({error}).") from error
+    def __init__(self, tokenizer: Tokenizer, known_ids: int, end_ids: Collection[int]) -> None:
+        if not (ends := sorted(each for each in end_ids if 0 <= each < known_ids)):
+            raise CastironError("A JSON schema needs an end token, and this model's files name none.")
+        self._tokens = LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, ends)), eos_token=ends)
 
     def grammar(self, schema: Mapping[str, Any]) -> "Grammar":
-        if not self._end_ids:
-            raise CastironError("A JSON schema needs an end token, and this model's files name none.")
+        objects = list[object]()
         try:
-            source = LLMatcher.grammar_from_json_schema(json.dumps(schema), _SEPARATORS)
+            json.loads(text := json.dumps(schema), object_hook=objects.append)
+            source = LLMatcher.grammar_from_json_schema(text, _SEPARATORS)
         except (ValueError, TypeError, RecursionError) as error:
             raise CastironError(f"The JSON schema cannot be read ({error}).") from error
+        if len(objects) > MOST_SCHEMA_OBJECTS:
+            raise CastironError(f"The JSON schema has {len(objects):,} objects, and may have {MOST_SCHEMA_OBJECTS:,}.")
         return Grammar(LLMatcher(self._tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False)))
 
 
@@ -48,5 +68,7 @@ class Grammar:
             self._matcher.consume_tokens(fresh)
         bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise CastironError(f"The JSON schema cannot be followed: {self._matcher.get_error().strip():.300}")
+            cause = self._matcher.get_error().replace("<non-verbose/>", "").strip()
+            cause = next((advice for sign, advice in _ADVICE.items() if sign in cause), cause)
+            raise CastironError(f"The JSON schema cannot be followed: {cause:.300}")
         return np.frombuffer(bits, np.int32)

@@ -70,7 +70,7 @@ class Prompter:
             )
         from castiron.generate.grammar import Vocabulary
 
-        return Vocabulary(self.text, self.vocab, self.end_ids)
+        return Vocabulary(self.text, self.known_ids, self.end_ids)
 
     def reader(
         self,

@@ -4,11 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from castiron.errors import CastironError
 from castiron.generate.sampling import Sampling
 from castiron.ir.dtypes import Array
 
 Watcher = Callable[[int, Array, Array], None]  # Gets a position, logits [rows, vocab] from it on, and their log-sums.
 Constraint = Callable[[Sequence[int]], Array]  # From the tokens so far to a bit for each token that may follow.
+
+
+class BrokenModel(CastironError):
+    """No fault of the request."""
 
 
 @dataclass(eq=False)
@@ -23,7 +28,7 @@ class Request:
     watched: int = 0  # The first position whose logits the watcher still wants.
     logprobs: list[float] = field(default_factory=list)  # One for each generated token.
     finish_reason: str | None = None  # Any thread may set it, to end the request.
-    failure: str | None = None  # What went wrong, if the reason is "error".
+    failure: CastironError | None = None  # What went wrong, if the reason is "error".
 
     computed: int = 0  # How many of the tokens are in the cache.
     reused: int = 0  # How many of the prompt's were there already.
@@ -60,8 +65,8 @@ class Request:
         elif len(self.tokens) == self.limit and not (self.watcher and self.watched < self.prompt_length):
             self.finish_reason = self.finish_reason or "length"
 
-    def fail(self, message: str) -> None:
-        self.failure, self.finish_reason = message, "error"
+    def fail(self, error: CastironError) -> None:
+        self.failure, self.finish_reason = error, "error"
 
 
 class Chunk(NamedTuple):

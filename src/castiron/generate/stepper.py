@@ -40,9 +40,7 @@ class Stepper:
     def start_over(self) -> Scheduler:
         """Forget what the seats and the cache hold."""
         bounds = self.program.compiled.bounds
-        self._seated: dict[
-            int, tuple[Request, int]
-        ] = {}  # By seat: whose settings and history it has, and up to where.
+        self._seated: dict[int, tuple[Request, int]] = {}  # Whose settings and history a seat has, and how far.
         pool = PagePool(math.ceil(bounds[CACHE_TOKENS] / PAGE_TOKENS), self._prefix_cache)
         return Scheduler(pool, bounds[SEATS], bounds[TOKENS], bounds[OUTPUTS])
 
@@ -76,7 +74,8 @@ class Stepper:
         if spare_seats or self._seated.get(request.seat) != (request, start):
             self._fill([request.seat, *spare_seats], request, guesses)
         # The program counts every token that it draws, even one that the request will not keep.
-        if request.sampling.penalized and outputs > (stop >= request.length):
+        kept = int(stop >= request.length)
+        if request.sampling.penalized and outputs > kept:
             self._seated.pop(request.seat, None)
         else:
             self._seated[request.seat] = request, stop

@@ -17,7 +17,8 @@ from castiron.ir.dtypes import F32, INTEGERS, Array
 from castiron.ir.graph import Node, Specs
 from castiron.runtime.weights import Rows, row_slices
 
-_IN_F32, _IN_16_BITS, _IN_BLOCKS = 1e-3, 0.03, 0.12  # Relative errors. Blocks also round their inputs, to 8 bits.
+# Relative errors. Block formats round a product's input to 8 bits, and a softmax magnifies the rounding of its scores.
+_IN_F32, _IN_16_BITS, _COARSE = 1e-3, 0.03, 0.15
 
 
 class Finding(NamedTuple):
@@ -34,7 +35,9 @@ class Finding(NamedTuple):
 
 def _tolerance(specs: Specs) -> float:
     types = {spec.dtype for spec in specs} - {F32, *INTEGERS}
-    return _IN_BLOCKS if any(each.block > 1 for each in types) else _IN_16_BITS if types else _IN_F32
+    if not types:
+        return _IN_F32
+    return _COARSE if any(spec.dtype.block > 1 or spec.short_name == "attn_output" for spec in specs) else _IN_16_BITS
 
 
 def _compare(name: str, operation: str, got: Array, want: Array, tolerance: float) -> Finding:

@@ -110,7 +110,17 @@ class _Reader:
         return Formula(self(str, data["name"]), arity, steps, self(tuple[int, ...], data["results"]))
 
 
-def write_graph(compiled: Compiled, path: Location) -> None:
+def _is_graph(path: Path) -> bool:
+    """Or empty."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return not (start := file.read(64)) or FORMAT.encode() in start
+
+
+def write_graph(compiled: Compiled, location: Location) -> None:
+    if (path := Path(location).expanduser()).exists() and not _is_graph(path):
+        raise CastironError(f"{path} exists, and is not a graph. Give another name.")
     writer, graph = _Writer(), compiled.graph
     document = {
         "format": FORMAT,
@@ -123,7 +133,7 @@ def write_graph(compiled: Compiled, path: Location) -> None:
         "formulas": list(map(dataclasses.asdict, writer.formulas)),
         "plan": as_json(compiled.plan),
     }
-    replace_files({Path(path).expanduser(): [json.dumps(document, allow_nan=False).encode()]})
+    replace_files({path: [json.dumps(document, allow_nan=False).encode()]})
 
 
 def read_graph(location: Location) -> Compiled:

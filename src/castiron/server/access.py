@@ -14,6 +14,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from castiron.errors import CastironError, require_integer
 from castiron.server.errors import ApiError
 
+STALL_SECONDS = 60
+
+
+def _without_port(host: str) -> str:
+    return re.sub(r":\d*$", "", host).strip("[]").lower()
+
 
 def _is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
@@ -45,13 +51,15 @@ class Access:
             listener = socket.create_server((self.host, self.port), family=family)
         except OSError as error:
             raise CastironError(f"Cannot listen: {error.strerror}. Choose another --host or --port.") from error
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit these options.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or a client that stops reading would hold its places for ever.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
         return listener
 
     def refusal(self, path: str, headers: Headers) -> ApiError | None:
         # A web page can point its own name at this machine, but its browser then sends that name.
-        name = re.sub(r":\d*$", "", headers.get("host", "")).strip("[]").lower()
-        if _is_loopback(self.host) and not _is_loopback(name) and name not in map(str.lower, self.allow_hosts):
+        name = _without_port(headers.get("host", ""))
+        if _is_loopback(self.host) and not _is_loopback(name) and name not in map(_without_port, self.allow_hosts):
             return ApiError(403, "This Host is not the server's own. To accept it, start with --allow-host.")
         from_page = "origin" in headers or headers.get("sec-fetch-site", "none") != "none"
         if from_page and headers.get("origin") not in self.allow_origins:

@@ -2,7 +2,7 @@
 
 import codecs
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -11,10 +11,6 @@ from castiron.generate.prompts import Prompt
 from castiron.generate.scores import MOST_ALTERNATIVES
 from castiron.server.errors import ApiError
 
-_IRRELEVANT = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"} | {
-    "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation",
-    "annotations", "parsed",
-}  # fmt: skip
 # Features that we lack, each with the values that ask for nothing.
 _NEUTRAL: dict[str, list[object]] = {
     **dict.fromkeys(("tools", "functions", "tool_calls"), [[]]),  # noqa: RUF024
@@ -22,7 +18,10 @@ _NEUTRAL: dict[str, list[object]] = {
     "logit_bias": [{}],
     "modalities": [["text"]],
     "suffix": [""],
-    "best_of": [1],
+}
+_FORMS = {
+    "prompt": "a string, a list of token ids, or a list of either",
+    "stop": "a string, or a list of up to 64, each of up to 1,024 characters",
 }
 _PASSED_ON = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
 
@@ -39,13 +38,14 @@ def _listed(value: object) -> object:
 
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True)
+    irrelevant: ClassVar[tuple[str, ...]] = ()  # Fields that cannot change an answer.
 
     @model_validator(mode="before")
     @classmethod
     def _meaningful(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        given = {key: value for key, value in data.items() if value is not None and key not in _IRRELEVANT}
+        given = {key: value for key, value in data.items() if value is not None and key not in cls.irrelevant}
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for key, value in given.items():
             if key not in known and value not in _NEUTRAL.get(key, ()):
@@ -54,10 +54,9 @@ class _Object(BaseModel):
 
 
 class _Schema(_Object):
-    definition: dict[str, Any] = Field(alias="schema")
-    name: str = ""
-    description: str = ""
-    strict: bool = True  # Every schema is kept to.
+    irrelevant = "name", "description", "strict"  # Every schema is kept to.
+
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
 class _Format(_Object):
@@ -73,16 +72,25 @@ class _Format(_Object):
 
 
 class _StreamOptions(_Object):
+    irrelevant = ("include_obfuscation",)
+
     include_usage: bool = False
 
 
 class _Message(_Object):
+    irrelevant = "annotations", "parsed"  # Of a reply that is sent back as it came.
+
     role: Literal["system", "developer", "user", "assistant"]
     content: Any = None  # The chat encoder checks it.
     name: str | None = None
 
 
 class Body(_Object):
+    irrelevant = (
+        *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
+        *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+
     n: Annotated[int, Field(ge=1, le=128)] = 1
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -113,6 +121,8 @@ class Body(_Object):
             first = error.errors(include_input=False)[0]
             param = ".".join(map(str, first["loc"]))
             message = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            if (field := param.partition(".")[0]) in _FORMS:
+                param, message = field, f"Input should be {_FORMS[field]}"
             raise ApiError(400, f"{param or 'The body'}: {message}.", param or None) from None
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
@@ -139,7 +149,8 @@ class ChatBody(Body):
     def _consistent(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        self.max_tokens = min({self.max_tokens, self.max_completion_tokens} - {None}, default=None)  # type: ignore[type-var]
+        limits = self.max_tokens, self.max_completion_tokens
+        self.max_tokens = min((each for each in limits if each is not None), default=None)
         return self
 
     @property
@@ -156,6 +167,13 @@ class TextBody(Body):
     max_tokens: _Count | None = 16
     echo: bool = False
     logprobs: _Alternatives | None = None
+    best_of: int = 1
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.best_of not in (1, self.n):
+            raise ApiError(400, "This server does not support a best_of beyond n.", "best_of", "unsupported_parameter")
+        return self
 
     @property
     def prompts(self) -> list[Prompt]:

@@ -1,9 +1,11 @@
 """The server's life: listen, load, serve, drain."""
 
 import gc
+import os
 import signal
 import sys
 from contextlib import closing
+from types import FrameType
 
 import uvicorn
 
@@ -17,6 +19,14 @@ from castiron.server.service import Service
 from castiron.server.worker import Worker
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal drains. Unlike uvicorn's own, it is not raised again afterwards."""
+        if self.should_exit:
+            os._exit(128 + sig)
+        self.should_exit = True
+
+
 def serve(blueprint: Blueprint, access: Access, name: str, max_queue: int = 256) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests in hand are finished."""
     places = blueprint.options.max_batch + require_integer("--max-queue", max_queue, 0)
@@ -26,10 +36,8 @@ def serve(blueprint: Blueprint, access: Access, name: str, max_queue: int = 256)
         model = Model(blueprint, prompter)
         with closing(Worker(model.engine)) as worker:
             app = create_app(Service(model, worker, name, places), access)
-            server = uvicorn.Server(
-                uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", ws="none")
-            )
-            for each in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
+            server = _Server(uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", ws="none"))
+            for each in (signal.SIGTERM, signal.SIGINT):  # Already now, as the address is about to be announced.
                 signal.signal(each, server.handle_exit)
             gc.freeze()  # Otherwise a full collection would hold up a step to walk the model's graph.
             host = f"[{access.host}]" if ":" in access.host else access.host

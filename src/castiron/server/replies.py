@@ -154,7 +154,11 @@ class TextReply(Reply):
         own = [each[0] for each in scored]
         # The prompt is counted back from its end, since its text may lack a first token or space that was added.
         start = self._offsets[piece.choice] - sum(token.characters for token in own[:echoed])
-        *offsets, self._offsets[piece.choice] = accumulate((token.characters for token in own), initial=start)
+        request = self._readers[piece.choice].request
+        unshown = request.end_ids | self._tokenizer.special_ids
+        shown = [True] * echoed + [request.tokens[position] not in unshown for position in piece.positions]
+        widths = (token.characters * is_shown for token, is_shown in zip(own, shown, strict=True))
+        *offsets, self._offsets[piece.choice] = accumulate(widths, initial=start)
         return {
             "tokens": [token.text for token in own],
             "token_logprobs": [token.logprob for token in own],

@@ -32,7 +32,7 @@ class Service:
 
     def health(self) -> Json:
         scheduler = self.model.engine.scheduler
-        counts = {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}
+        counts = {"running": len(scheduler.running), "waiting": len(scheduler.waiting), "open": self._taken}
         return {"status": "ok", **counts, "pages": scheduler.pool.size, "free_pages": scheduler.pool.free}
 
     async def answer(

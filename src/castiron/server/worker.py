@@ -11,6 +11,7 @@ from typing import NamedTuple
 from castiron.errors import CastironError
 from castiron.generate.completion import Reader
 from castiron.generate.engine import Engine
+from castiron.generate.request import BrokenModel
 from castiron.server.errors import ApiError
 
 # Waking the event loop takes a core from the model, so streams are fed together, at about a screen's rate.
@@ -56,7 +57,7 @@ class Job:
             try:
                 text = reader.read()
             except CastironError as error:
-                self.abort(ApiError(400 if reader.request.constraint else 500, str(error)))
+                self.abort(ApiError(500 if isinstance(error, BrokenModel) else 400, str(error)))
                 self.open.clear()
                 return True
             done = reader.completion

@@ -79,10 +79,6 @@ class Tokenizer:
         """Decoders drop the space before a text's first word, so a token is decoded after this one."""
         return self.encode("a", add_special_tokens=False)[-1:]
 
-    def as_json(self) -> str:
-        """In the form of a tokenizer.json."""
-        return self._backend.to_str()
-
     @cached_property
     def added_ids(self) -> tuple[list[int], list[int]]:
         """What `encode` puts before a text and after it."""
@@ -91,7 +87,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of everything that decides the ids of a text or a chat."""
-        settings = self.as_json(), sorted(self._files.named_tokens.items()), self._files.chat_template
+        settings = self._backend.to_str(), sorted(self._files.named_tokens.items()), self._files.chat_template
         day = (self._now or datetime.now()).date() if "strftime_now" in (self._files.chat_template or "") else None
         return hashlib.sha256(repr((settings, day)).encode()).hexdigest()
 
@@ -103,7 +99,7 @@ class Tokenizer:
     def _chat(self) -> ChatEncoder:
         if not self._files.chat_template:
             raise CastironError(
-                f"{self._path} has no default chat template. Give a plain prompt, or use an instruction-tuned model."
+                "The model has no default chat template. Give a plain prompt, or use an instruction-tuned model."
             )
         return ChatEncoder(self._aliases, self._files.chat_template, self._files.named_tokens, self._now)
 
