@@ -62,7 +62,7 @@ class _Writer:
             case Formula():
                 return self.formulas.setdefault(value, len(self.formulas))
         if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-            kind = {"kind": value.name} if isinstance(value, Primitive) else {}
+            kind = {"kind": type(value).__name__.lower()} if isinstance(value, Primitive) else {}
             return kind | {name: self(getattr(value, name)) for name in _fields(type(value))}  # type: ignore[arg-type]
         return list(map(self, value)) if isinstance(value, tuple) else value
 
