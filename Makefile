@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test chromium bench bench-gpu sanitize
+.PHONY: test tools bench bench-gpu sanitize
 
-test: .venv/installed chromium
+test: .venv/installed tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -14,11 +14,12 @@ test: .venv/installed chromium
 	build/plain/bin/pip install -q .
 	build/plain/bin/castiron run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" | grep Paris
 
-# For the plan page's tests, which are skipped without it.
-chromium:
-	@command -v chromium >/dev/null \
-		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; } >/dev/null \
-		|| echo "Could not install chromium, so the tests that need a browser will be skipped."
+# Debian's, for tests that are skipped without them: the plan page, C exports, AArch64, and ranks on two hosts.
+tools:
+	@(for tool in chromium cc valgrind qemu-aarch64 aarch64-linux-gnu-gcc ip; do command -v $$tool || exit; done) >/dev/null \
+		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium \
+			gcc libc6-dev valgrind qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross iproute2; } >/dev/null \
+		|| echo "Could not install the tools that some tests need, so those will be skipped."
 
 bench: .venv/installed
 	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt

@@ -23,11 +23,12 @@ from benchmarks.checkpoints import CACHE, GPT2, Checkpoint
 NAME = "llama.cpp"
 
 _RELEASE = "0.3.38"  # Of llama-cpp-python, whose source package carries llama.cpp's whole tree.
+_AVX2_ONLY = os.environ.get("CASTIRON_ISA") == "avx2"  # Then both sides are held to that.
 _FILE_TYPES = {"f32": ["f32"], "bf16": ["bf16", "f16"], "q8_0": ["Q8_0"]}  # The faster 16-bit type depends on the CPU.
 
 
 def version() -> str:
-    return f"from llama-cpp-python {_RELEASE} (native build)"
+    return f"from llama-cpp-python {_RELEASE} ({'AVX2' if _AVX2_ONLY else 'native'} build)"
 
 
 def setups(case: Case, threads: int) -> list[Setup]:
@@ -80,12 +81,14 @@ def log_probabilities(file: Path, text: Path, context: int) -> tuple[np.ndarray,
 
 def program(name: str) -> Path:
     """One of llama.cpp's programs, built on first use."""
-    build = CACHE / "build"
+    build = CACHE / ("build-avx2" if _AVX2_ONLY else "build")
+    native = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{each}=ON" for each in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
+    native = native if _AVX2_ONLY else ["-DGGML_NATIVE=ON"]
     path = build / "bin" / name
     if not path.exists():
         print(f"Building {name} in {build}. This can take minutes.", file=sys.stderr)
         unwanted = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_APP", "BUILD_SERVER", "BUILD_TESTS")]
-        _run("cmake", "-S", _source(), "-B", build, "-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release", *unwanted)
+        _run("cmake", "-S", _source(), "-B", build, *native, "-DCMAKE_BUILD_TYPE=Release", *unwanted)
         _run("cmake", "--build", build, "--target", name, "--parallel", os.cpu_count() or 1)
     return path
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from models import SMOL, random_ids, save_tiny
+from models import SMOL, random_ids, relative_error, save_tiny
 
 import castiron
 from castiron import CastironError, Trainer, export_c
@@ -32,10 +32,10 @@ def run(folder, *command):
     return done.stdout
 
 
-def build(source, folder, **options):
+def build(source, folder, compiler=("cc",), **options):
     export_c(source, folder, **options)
     flags = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-I.", *["-DTRAIN"] * options.get("train", False)]
-    run(folder, "cc", *flags, Path(__file__).parent / "c" / "drive.c", "model.o", "-lm", "-lpthread", "-o", "drive")
+    run(folder, *compiler, *flags, Path(__file__).parent / "c" / "drive.c", "model.o", "-lm", "-lpthread", "-o", "drive")
     return folder
 
 
@@ -156,6 +156,19 @@ def test_a_cpu_without_the_instructions_gets_an_error(llama, tmp_path, monkeypat
     folder = build(llama, tmp_path / "crossed", isa="avx512", weights="bf16")
     assert (folder / "weights.bin").read_bytes() == (usual / "weights.bin").read_bytes()
     assert drive(folder, ("feed", OTHER), under=VALGRIND)[0] == ["CPU", "ARGUMENT"]
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))), reason="needs qemu-user")
+@pytest.mark.parametrize(("isa", "cpu", "older"), [("neon", "neoverse-n1", "cortex-a72"), ("neon-bf16", "max", "neoverse-n1")])
+@pytest.mark.parametrize("options", [dict(weights="q8_0"), dict(weights="q4_0"), dict(train=True, dropout=0.1)])
+def test_an_export_for_aarch64_runs_under_qemu(llama, tmp_path, isa, cpu, older, options):
+    commands = [("feed", IDS[:70]), ("feed", [5])] + [("step", IDS[:40]), ("step", OTHER)] * ("train" in options)
+    native = drive(build(llama, tmp_path / "native", context=80, **options), *commands)[1]
+    folder = build(llama, tmp_path / "arm", ("aarch64-linux-gnu-gcc", "-static"), isa=isa, context=80, **options)
+    errors, floats = drive(folder, *commands, under=["qemu-aarch64", "-cpu", cpu])
+    assert not errors and relative_error(floats[:406], native[:406]) < 0.03
+    np.testing.assert_allclose(floats[406:], native[406:], rtol=2e-3)
+    assert drive(folder, under=["qemu-aarch64", "-cpu", older])[0] == ["CPU"]
 
 
 def test_two_exports_link_into_one_program_with_only_the_c_library(llama, gpt2, tmp_path):

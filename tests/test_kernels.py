@@ -1,13 +1,14 @@
 import functools
-import platform
 
 import numpy as np
 import pytest
-from cases import CASES, attention, gated_mlp, gather, matmul, sample
+from cases import CASES, Case, matmul
 
 from castiron.backends.cpu.backend import CpuBackend
-from castiron.backends.cpu.isa import ISAS, Target, host_target, usable_isas
+from castiron.backends.cpu.isa import ISAS, host_target, least_target, usable_isas
 from castiron.backends.reference import ReferenceBackend
+from castiron.formats import WEIGHT_DTYPES, decode
+from castiron.primitives import Matmul
 
 
 def describe(case):
@@ -33,15 +34,21 @@ def check(case, backend):
 @pytest.mark.parametrize("isa", usable_isas())
 @pytest.mark.parametrize("case", CASES, ids=describe)
 def test_the_cpu_agrees_with_the_reference(case, isa):
-    check(case, CpuBackend(host_target()._replace(isa=ISAS[isa]), threads=3))
+    check(case, CpuBackend(least_target(ISAS[isa]), threads=3))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
-@pytest.mark.parametrize(
-    "case", [(gather, "f16", 96), (gated_mlp, "q8_0"), (attention, "bf16", 3, 3, 9), (sample, 45)], ids=describe
-)
-def test_the_generic_record_needs_nothing_beyond_sse2(case):
-    check(case, CpuBackend(Target(ISAS["generic"], "x86-64", ""), threads=3))
+@pytest.mark.parametrize("isa", usable_isas())
+def test_the_largest_small_codes_saturate_nothing(isa):
+    for name in ("q4_0", "q5_0", "q6_k"):
+        dtype, case = WEIGHT_DTYPES[name], Case(1e-4)
+        blocks = np.full((8, dtype.nbytes(256)), 0xFF, np.uint8).view(dtype.item)
+        for field in (each for each in dtype.item.names if dtype.item[each] == np.float16):
+            blocks[field] = 1
+        x = case.rows("x", 256, (2,))
+        case.steps[0]["x"] = np.float32([[1], [-1]]).repeat(256, 1)
+        case.apply(Matmul(), x, case.weight((8, 256), name, blocks), output=True)
+        (result,) = case.run(CpuBackend(least_target(ISAS[isa]), threads=1))
+        np.testing.assert_allclose(result, case.steps[0]["x"] @ decode(blocks).T, rtol=1e-4)
 
 
 @pytest.mark.parametrize("depth", [6000, 20000])

@@ -52,32 +52,45 @@ def train(
     **given: Any,
 ) -> None:
     """Fine-tune on DATA: a .txt, .jsonl, .json, .csv or .parquet file. Ctrl-C saves and stops."""
-    from castiron.train.run import Run  # Imported here, so that `run` starts sooner.
+    from castiron.train.ranks import joined  # Imported here, so that `run` starts sooner.
+    from castiron.train.run import Run
 
     seconds_between_saves = 60 * require_number("--save-every", save_every, 0, 1e9)
     if resume and overwrite:
         raise CastironError("Give --resume or --overwrite, not both.")
     if given.get("clip") == 0:
         given["clip"] = None
-    with progress_bar("Reading the data") as progress:
-        run = Run(source, data, out, given, resume, overwrite, progress)
-    trainer, course = run.trainer, run.course
+    with joined() as ranks, open(os.devnull, "w") as nowhere:
+        with contextlib.nullcontext() if ranks.leads else contextlib.redirect_stderr(nowhere):
+            with progress_bar("Reading the data") as progress:
+                run = Run(source, data, out, given, resume, overwrite, progress, ranks)
+            stop = _train(run, resume, seconds_between_saves)
+            if run.trainer.steps == run.course.steps:
+                _say(f"Saved. Try it: castiron run {shlex.quote(out)}")
+                return
+            _say(f"Saved step {run.trainer.steps:,}. To go on, repeat the command with --resume.")
+    sys.exit(128 + stop)
+
+
+def _train(run: "Run", resume: bool, seconds_between_saves: float) -> int:
+    """Gives the signal that cut it short, if any did."""
+    from castiron.train.ranks import RankLost
+
     with run.started(), _stop_requests() as stops:
         _introduce(run, resume)
         try:
-            with _step_display(trainer.steps, course.steps) as show:
+            with _step_display(first := run.trainer.steps, run.course.steps) as show:
                 for record in run.steps(seconds_between_saves):
                     show(record)
-                    if stops:
+                    if run.ranks.sum(len(stops))[0]:
                         break
-        except (OSError, SystemExit):  # The terminal or the pipe has gone, but the work need not.
-            run.save()
+        except (OSError, SystemExit, RankLost):  # The terminal, the pipe or a rank has gone, but the work need not.
+            if run.trainer.steps > first:
+                run.save()
             raise
         run.save()
-    if trainer.steps < course.steps:
-        _say(f"Saved step {trainer.steps:,}. To go on, repeat the command with --resume.")
-        sys.exit(128 + stops[0])
-    _say(f"Saved. Try it: castiron run {shlex.quote(out)}")
+        run.ranks.sum(0)  # torchrun ends every rank once one exits, so none may before the save.
+    return stops[0] if stops else signal.SIGTERM
 
 
 def _say(text: str) -> None:
@@ -89,8 +102,9 @@ def _introduce(run: "Run", resume: bool) -> None:
     note_dropped(course.dataset)
     held_out = f"; held out: {len(course.held_out):,}" * bool(len(course.held_out))
     _say(f"Samples: {len(course.training):,}, of {course.tokens:,} tokens{held_out}.")
+    ranks = f"{run.ranks.count} ranks, each on a " * (run.ranks.count > 1)
     most = max(trainer.options.batch_tokens, trainer.context)
-    _say(f"Steps: {course.steps:,}, of up to {most:,} tokens, on {trainer.device}.\n{trainer.summary}")
+    _say(f"Steps: {course.steps:,}, of up to {most:,} tokens, on {ranks}{trainer.device}.\n{trainer.summary}")
     if resume:
         _say(
             f"Resuming after step {trainer.steps:,}." if trainer.steps else "There is no checkpoint yet: starting anew."

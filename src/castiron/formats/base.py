@@ -57,6 +57,7 @@ class BlockFormat:
     """
 
     name: str
+    bits: int  # Of the codes that `unpack` gives.
     groups: int = 1
     zero: int = 0
     stored: Kinds

@@ -14,4 +14,4 @@ def _unpack(*operands: Expr) -> Group:
     return group._replace(words=[look_up(word, _LEVELS) for word in group.words])
 
 
-FORMAT = replace(q4_0.FORMAT, name="iq4_nl", zero=128, unpack=_unpack, encode=None)
+FORMAT = replace(q4_0.FORMAT, name="iq4_nl", bits=8, zero=128, unpack=_unpack, encode=None)

@@ -14,5 +14,5 @@ def _arrange(*items: Expr) -> list[Expr]:
 
 
 FORMAT = replace(
-    q4_k.FORMAT, name="q5_k", stored=[HALF, HALF, *[WORD] * (3 + 8 + 32)], own=[*[WORD] * 5, BYTE], arrange=_arrange
+    q4_k.FORMAT, name="q5_k", bits=5, stored=[HALF, HALF, *[WORD] * (3 + 8 + 32)], own=[*[WORD] * 5, BYTE], arrange=_arrange
 )

@@ -43,9 +43,9 @@ def open_backend(device: str, threads: int | None) -> Backend:
 def backend_for_planning(kind: str) -> Backend:
     """One of this `Backend.kind`. This CPU need not be able to run it."""
     from castiron.backends.cpu.backend import CpuBackend
-    from castiron.backends.cpu.isa import ISAS, host_target
+    from castiron.backends.cpu.isa import ISAS, least_target
 
-    return CpuBackend(host_target()._replace(isa=ISAS[kind]), 1) if kind in ISAS else open_backend(kind, 1)
+    return CpuBackend(least_target(ISAS[kind]), 1) if kind in ISAS else open_backend(kind, 1)
 
 
 def _open_gpu(index: int, interpreted: bool) -> Backend:

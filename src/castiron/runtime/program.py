@@ -70,8 +70,11 @@ class Program:
         return data.view(placement.spec.dtype.item).reshape(-1, *placement.shape[1:])
 
     def run(self, sizes: Sizes, segment: str = STEP) -> None:
+        self.run_kernels(sizes, self._segments[segment])
+
+    def run_kernels(self, sizes: Sizes, kernels: range) -> None:
         for dim, size in sizes.items():
             if not 0 <= size <= self.compiled.bounds[dim]:
                 raise ValueError(f"{dim} is {size}, and the plan allows {self.compiled.bounds[dim]}")
         self.arena.send()
-        self.executable.run(sizes, self._segments[segment])
+        self.executable.run(sizes, kernels)

@@ -1,6 +1,7 @@
 """Packs samples into micro-batches, with no padding, and runs a loss graph on them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,17 +65,18 @@ class Batches:
             )
         return Checked(index, ids, np.append(mask[1:].astype(bool), False))
 
-    def losses(self, samples: Iterable[Checked], segment: str, suffix: str = "") -> Iterator[Callable[[], list[Array]]]:
+    def losses(
+        self, samples: Iterable[Checked], segment: str, suffix: str = "", run_last: Callable[[Sizes], None] | None = None
+    ) -> Iterator[Callable[[], list[Array]]]:
         """Run `segment` on every micro-batch. Gives each chunk's losses, as `Program.read_later` does."""
-        for batch in self._micro_batches(samples):
+        for batch, following in pairwise(chain(self._micro_batches(samples), [[]])):
             sizes, counts = self._fill(batch)
-            self._program.run(sizes, segment)
+            if run_last and not following:
+                run_last(sizes)
+            else:
+                self._program.run(sizes, segment)
             for index, count in enumerate(filter(None, counts)):
                 yield self._program.read_later(count, f"losses{index}{suffix}")
-
-    def mean_loss(self, samples: Iterable[Sample], segment: str, suffix: str = "") -> float:
-        loss, predicted = total(self.losses(self.check(samples), segment, suffix))
-        return loss / require_targets(predicted)
 
     def _micro_batches(self, samples: Iterable[Checked]) -> Iterator[list[Checked]]:
         batch, room = list[Checked](), self._tokens

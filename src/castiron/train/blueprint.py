@@ -116,10 +116,10 @@ class TrainingBlueprint:
             )
         return TrainingBlueprint.of(self.files.fetched(), self.options)
 
-    def frozen_digest(self) -> str:
-        """Of the first row of each stored weight that is not trained: enough to tell one base model from another."""
-        frozen = sorted(self.stored.keys() - {spec.name for spec in self.trained})
-        return hashlib.sha256(b"".join(self.stored[name](slice(1)).tobytes() for name in frozen)).hexdigest()
+    def digest(self, trained_too: bool = False) -> str:
+        """Of the first row of each stored weight that is frozen: enough to tell one base model from another."""
+        names = sorted(self.stored.keys() - {spec.name for spec in self.trained if not trained_too})
+        return hashlib.sha256(b"".join(self.stored[name](slice(1)).tobytes() for name in names)).hexdigest()
 
     def build(self) -> Program:
         program = Program(self.compiled)

@@ -16,7 +16,7 @@ from castiron.runtime.compile import compile
 from castiron.runtime.files import ModelFiles
 from castiron.runtime.program import Program
 from castiron.runtime.weights import load_weights
-from castiron.train.batches import Batches, Sample, loss_chunks
+from castiron.train.batches import Batches, Sample, loss_chunks, require_targets, total
 from castiron.train.course import Progress
 
 
@@ -39,4 +39,6 @@ def evaluate(
     graph = files.family.trace(config, specs, partial(blocks.loss, chunks=list(chunks)), working)
     program = Program(compile(graph, backend, {TOKENS: tokens, CONTEXT: longest, **chunks}, guard=options.guard))
     load_weights(program, config, stored)
-    return Batches(program, config.vocab).mean_loss(samples(), STEP)
+    batches = Batches(program, config.vocab)
+    loss, predicted = total(batches.losses(batches.check(samples()), STEP))
+    return loss / require_targets(predicted)

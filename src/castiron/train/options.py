@@ -12,7 +12,7 @@ from castiron.models.lora import MAX_RANK
 from castiron.passes.optimizer import Optimizer
 
 MAX_BATCH_TOKENS = 2**24
-_DEFAULT_MEMORY_SHARE = 0.75
+DEFAULT_MEMORY_SHARE = 0.75
 _FINAL_SHARE = 0.1
 
 # A resumed run may set these anew. Only the device changes any bit of a result.
@@ -101,7 +101,7 @@ class TrainOptions:
     def budget(self, capacity: Capacity) -> int:
         """In bytes. The default does not depend on what is free, so that the same command plans the same run."""
         if self.memory is None:
-            return int(_DEFAULT_MEMORY_SHARE * capacity.total)
+            return int(DEFAULT_MEMORY_SHARE * capacity.total)
         if not (size := re.fullmatch(r"(\d+\.?\d*) *([KMGT]?)(I?B)?", str(self.memory).strip().upper())):
             raise CastironError(f"memory must be a size such as 6G or 800M, not {self.memory!r}.")
         return int(float(size[1]) * (1 << 10 * " KMGT".index(size[2] or " ")))

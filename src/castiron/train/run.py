@@ -3,18 +3,21 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, fields
 from datetime import datetime
 from typing import Any
 
 from castiron.errors import CastironError
+from castiron.machine import default_threads, total_memory
+from castiron.runtime.devices import open_backend
 from castiron.runtime.files import Location, ModelFiles, lasting_name
 from castiron.train.blueprint import TrainingBlueprint
 from castiron.train.course import Course, CourseOptions, Progress, read_data
 from castiron.train.folder import RunFolder, Saved
 from castiron.train.metrics import Metrics
-from castiron.train.options import OF_THE_MACHINE
+from castiron.train.options import DEFAULT_MEMORY_SHARE, OF_THE_MACHINE
+from castiron.train.ranks import Ranks
 from castiron.train.trainer import Trainer
 
 _SPLIT = "micro_batch_tokens"  # It changes the rounding, but a run that moves to less memory needs a smaller one.
@@ -31,9 +34,11 @@ class Run:
         resume: bool,
         overwrite: bool,
         on_progress: Progress,
+        ranks: Ranks,
     ) -> None:
         """`given` holds the `CourseOptions` and `TrainOptions` that the user chose. Every refusal comes first."""
-        self.folder = RunFolder(out)
+        self.folder, self.ranks = RunFolder(out), ranks
+        given = {**_share_of_the_host(ranks, given), **given} if ranks.count > 1 else given
         saved = self.folder.saved() if resume and self.folder.has_model else None
         notes = (
             saved.record["notes"] if saved else {"started": datetime.now().isoformat(), "source": lasting_name(source)}
@@ -63,7 +68,8 @@ class Run:
             self.trainer = Trainer.resume(out, schedule=self.course.options.schedule, **machine)
         else:
             blueprint = TrainingBlueprint.of(files, self.course.options)
-            self.folder.check(files.folder.resolve(), overwrite)
+            if ranks.leads:
+                self.folder.check(files.folder.resolve(), overwrite)
             self.trainer = Trainer(blueprint)
         lasting = {name: value for name, value in given.items() if name not in OF_THE_MACHINE}
         self.trainer.notes = notes | {"data": dataset.fingerprint, "given": lasting}
@@ -71,6 +77,9 @@ class Run:
             raise CastironError(
                 f"The run in {out} is at step {self.trainer.steps:,} already. Ask for more steps than that."
             )
+        if ranks.count > 1:
+            ranks.agree({"their data": dataset.fingerprint, "their course": (course_options, self.course.steps)})
+            self.trainer.join(ranks)
 
     def _continued(self, saved: Saved, source: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """The options that the run began with. Only its length and those of the machine may change."""
@@ -91,9 +100,9 @@ class Run:
 
     @contextmanager
     def started(self) -> Iterator[None]:
-        """Take the folder, for `steps` and `save`."""
-        with self.folder.held():
-            self._metrics = Metrics(self.folder, self.trainer.steps)
+        """Take the folder, for `steps` and `save`. Only the leading rank writes."""
+        with self.folder.held() if self.ranks.leads else nullcontext():
+            self._metrics = Metrics(self.folder, self.trainer.steps) if self.ranks.leads else None
             yield
 
     def steps(self, seconds_between_saves: float) -> Iterator[dict[str, float]]:
@@ -114,12 +123,21 @@ class Run:
             }
             if len(course.held_out) and (step % math.ceil(course.steps / _EVALUATIONS) == 0 or step == course.steps):
                 record["held_out_loss"] = trainer.evaluate(course.dataset[index] for index in course.held_out)
-            self._metrics.add(record)
+            if self._metrics:
+                self._metrics.add(record)
             if time.monotonic() - last_save >= seconds_between_saves and step < course.steps:
                 self.save()
                 last_save = time.monotonic()
             yield record
 
     def save(self) -> None:
-        self.trainer.save(self.folder, overwrite=True)  # Checked at the start, and held since.
-        self._metrics.publish()
+        if self._metrics:
+            self.trainer.save(self.folder, overwrite=True)  # Checked at the start, and held since.
+            self._metrics.publish()
+
+
+def _share_of_the_host(ranks: Ranks, given: Mapping[str, Any]) -> dict[str, Any]:
+    if open_backend(given.get("device", "auto"), 1).traits.queued:
+        raise CastironError("Several ranks can train only on CPUs. Give --device cpu, or run one rank on the GPU.")
+    memory = int(DEFAULT_MEMORY_SHARE * total_memory()) // ranks.on_this_host
+    return {"threads": max(default_threads() // ranks.on_this_host, 1), "memory": memory}

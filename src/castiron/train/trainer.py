@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,20 @@ from castiron.passes.optimizer import GRADIENT_NORM, MEASURE, STEPS_DONE, UPDATE
 from castiron.primitives.dropout import SAMPLE_BITS
 from castiron.runtime.compile import EVALUATE
 from castiron.runtime.files import Location
-from castiron.train.batches import Batches, Sample, require_targets, total
+from castiron.train.batches import Batches, Checked, Sample, require_targets, total
 from castiron.train.blueprint import TrainingBlueprint
+from castiron.train.buckets import GradientSum, buckets
 from castiron.train.companions import companions
 from castiron.train.folder import RunFolder, Saved
 from castiron.train.options import OF_THE_MACHINE, TrainOptions
+from castiron.train.ranks import Ranks
 from castiron.train.tensors import TrainedTensors
 
 MAX_STEPS = 2**24  # The arena counts them in an f32.
 
 # What made the weights, which a checkpoint holds in their place.
 _OF_THE_START = ("adapter", "random_weights", "lora_alpha", "lora_targets")
+_OF_A_RANK = (*OF_THE_MACHINE, "micro_batch_tokens", "adapter")  # These may differ between ranks.
 
 
 class Trainer:
@@ -48,10 +52,12 @@ class Trainer:
         self.program = program = blueprint.build()
         self._batches, self._tensors = Batches(program, self.config.vocab), TrainedTensors(blueprint, program)
         self._done: int | None = None  # `steps`, unless a step was cut short. Knowing it spares a wait for a GPU.
+        self._ranks = Ranks()
+        self._gradient_sum: GradientSum | None = None
         self._lock, self._own_states = threading.Lock(), set[str]()
         # Taken now, as the source may be gone by the time of a save.
         self._companions, self._source_folder = companions(blueprint), blueprint.files.folder.resolve()
-        self._base_digest = blueprint.frozen_digest()
+        self._base_digest, self._start_digest = blueprint.digest(), blueprint.digest(trained_too=True)
 
     @property
     def _state(self) -> list[str]:
@@ -91,9 +97,11 @@ class Trainer:
                 program.input(name)[0] = value
 
             program.run({}, ZERO)
-            losses = list(self._batches.losses(checked, STEP))
+            losses = list(self._batches.losses(own := self._share(checked), STEP, run_last=self._gradient_sum))
+            if self._gradient_sum and not own:
+                self._gradient_sum(None)
             program.run({}, MEASURE)
-            loss = total(losses)[0] / predicted
+            loss = self._ranks.sum(total(losses)[0])[0] / predicted
             if not math.isfinite(loss + self.gradient_norm):
                 raise CastironError(
                     f"Step {number} has a loss of {loss:.4g} and a gradient norm of {self.gradient_norm:.4g}, so the "
@@ -104,10 +112,29 @@ class Trainer:
             self.empty_samples += counts.count(0)
         return loss
 
+    def join(self, ranks: Ranks) -> None:
+        """From now on every rank is given the same samples, and computes its share of them."""
+        options = {name: value for name, value in asdict(self.options).items() if name not in _OF_A_RANK}
+        gradients = [len(bucket.span) for bucket in buckets(self.program.compiled)]
+        facts = {
+            "the step that they start from. To resume, every host needs the output folder": self.steps,
+            "their model": (self._start_digest, gradients),
+            "their options": options,
+            "their instruction set. Set CASTIRON_ISA to one that all have": self.program.compiled.backend.kind,
+        }
+        ranks.agree(facts)
+        self._ranks, self._gradient_sum = ranks, GradientSum(self.program, ranks)
+
+    def _share(self, samples: list[Checked]) -> list[Checked]:
+        useful = [each for each in samples if each.predicts.any()]
+        return [useful[index] for index in self._ranks.share([len(each.ids) for each in useful])]
+
     def evaluate(self, samples: Iterable[Sample]) -> float:
         """The mean loss per predicted token, without dropout. Changes nothing."""
         with self._lock:
-            return self._batches.mean_loss(samples, EVALUATE, f".{EVALUATE}")
+            own = islice(self._batches.check(samples), self._ranks.index, None, self._ranks.count)
+            loss, count = self._ranks.sum(*total(self._batches.losses(own, EVALUATE, f".{EVALUATE}")))
+        return loss / require_targets(int(count))
 
     def weights(self) -> dict[str, Array]:
         """Copies of the trained weights, named and shaped as in the checkpoint."""

@@ -12,10 +12,12 @@ from functools import partial, reduce
 
 from castiron.backends.cpu.blocks import BlockPanel
 from castiron.backends.cpu.isa import Isa
+from castiron.backends.cpu.isa.base import ByteDot
 from castiron.backends.cpu.llvm import (
     CACHE_LINE,
     F32,
     I8,
+    I16,
     I32,
     Index,
     Pointer,
@@ -29,6 +31,7 @@ from castiron.backends.cpu.llvm import (
 from castiron.backends.cpu.vector_math import element_type, evaluate, narrow_all, widen
 from castiron.formats import BLOCK_FORMATS, q8_0
 from castiron.formats.base import GROUP, BlockFormat, Group
+from castiron.formats.codes import EACH_BYTE
 from castiron.ir import dtypes
 from castiron.ir.dtypes import DType
 from castiron.ir.formula import trace
@@ -138,8 +141,17 @@ class BlockDot(Dot):
         return self._block.group().runs
 
     @property
+    def bytes(self) -> ByteDot:
+        return self.isa.byte_dot(self._block.bits)
+
+    @property
+    def _zero(self) -> int:
+        """Of the right codes, as they reach the product."""
+        return self._block.zero - 128 * self.bytes.signed
+
+    @property
     def _words(self) -> int:
-        return self._STARTS + len(self._runs) * bool(self._block.zero) + len(self._block.group().biases)
+        return self._STARTS + len(self._runs) * bool(self._zero) + len(self._block.group().biases)
 
     @property
     def run(self) -> int:
@@ -165,9 +177,9 @@ class BlockDot(Dot):
             codes = join(shifted).view(I32) - F32(shifter).view(I32)
             words.store(codes.to(I8))
             words[self._SCALE] = scale.view(I32)
-            for index, run in enumerate(self._runs if self._block.zero else ()):
+            for index, run in enumerate(self._runs if self._zero else ()):
                 words[self._STARTS + index] = (
-                    codes.shuffle(range(4 * run.start, 4 * run.stop)).sum() * -self._block.zero
+                    codes.shuffle(range(4 * run.start, 4 * run.stop)).sum() * -self._zero
                 )
             if self._block.group().biases:
                 words[self._words - 1] = (codes.sum().to(F32) * scale).view(I32)
@@ -187,13 +199,18 @@ class BlockDot(Dot):
     def _add_run(self, tile: Tile, lefts: Sequence[Pointer], unpack: Callable[[int], Group], run: int) -> None:
         """Each part of a group is unpacked where it is needed, and LLVM drops the rest of the formula."""
         isa, firsts = self.isa, range(0, len(tile[0]) * self.isa.lanes, self.isa.lanes)
-        starts = [words[self._STARTS + run] if self._block.zero else I32(0) for words in lefts]
+        dot, quads, flip = self.bytes, self._runs[run], 128 * EACH_BYTE * self.bytes.signed
+        starts = [words[self._STARTS + run] if self._zero else I32(0) for words in lefts]
         exact = [[start.splat(isa.lanes) for _ in firsts] for start in starts]
-        for quad in self._runs[run]:
-            codes = [unpack(first).words[quad] for first in firsts]
-            for sums, words in zip(exact, lefts, strict=True):
-                left = words[quad].splat(isa.lanes)
-                sums[:] = [isa.dot_bytes(total, left, column) for total, column in zip(sums, codes, strict=True)]
+        for part in range(0, len(quads), dot.most_steps or len(quads)):
+            partial_sums = [[(I16 * (2 * isa.lanes))(0) for _ in firsts] for _ in lefts] if dot.most_steps else exact
+            for quad in quads[part:][: dot.most_steps or None]:
+                codes = [unpack(first).words[quad] ^ flip for first in firsts]
+                for sums, words in zip(partial_sums, lefts, strict=True):
+                    left = words[quad].splat(isa.lanes)
+                    sums[:] = [dot.step(total, left, column) for total, column in zip(sums, codes, strict=True)]
+            for sums, pairs in zip(exact, partial_sums, strict=True) if dot.most_steps else ():
+                sums[:] = [total + dot.widen(each) for total, each in zip(sums, pairs, strict=True)]
         groups = [unpack(first) for first in firsts]
         for totals, sums, words in zip(tile, exact, lefts, strict=True):
             for total, integer, group in zip(totals, sums, groups, strict=True):

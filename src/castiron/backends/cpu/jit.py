@@ -28,12 +28,12 @@ def _generator_digest() -> str:
 
 
 def _target_machine(target: Target, for_linker: bool = False) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     # In this process the small code model would not do: beside large arenas, code and constants can land far apart.
     placing = dict(codemodel="small", reloc="pic") if for_linker else dict(codemodel="jitdefault")
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+    return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, **placing
     )
 
@@ -73,7 +73,7 @@ class Library:
             return self._addresses[identity]
 
     def _load(self, identity: str, trace: Tracer) -> int:
-        isa, cpu, features = self.target
+        isa, cpu, features, _ = self.target
         key = hashlib.sha256(f"{_generator_digest()} {isa.name} {cpu} {features} {identity}".encode()).hexdigest()[:32]
         name = f"castiron_{key}"
         code = kernel_cache.read(key)

@@ -39,7 +39,7 @@ def _read(frame: Frame) -> None:
 def _multiply(frame: Frame) -> None:
     isa, lanes, dot = frame.isa, frame.isa.lanes, dot_for(frame.isa, frame.forms["data"].dtype)
     kind = I32 if isinstance(dot, BlockDot) else F32
-    step = isa.dot_bytes if isinstance(dot, BlockDot) else isa.dot_bf16 if isinstance(dot, PairDot) else None
+    step = isa.byte_dot(8).step if isinstance(dot, BlockDot) else isa.dot_bf16 if isinstance(dot, PairDot) else None
     for _ in frame.tasks(frame.size(_TASKS)):
         left, right, *starts = ((frame["data"].cast(kind) + i * lanes).load(lanes) for i in range(isa.accumulators + 2))
         sums = [Variable(start) for start in starts]

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from castiron.backends.cpu.backend import CpuBackend
-from castiron.backends.cpu.isa import GENERIC, ISAS, Isa, host_target, usable_isas
+from castiron.backends.cpu.isa import GENERIC, ISAS, Isa, host_target, least_target, usable_isas
 from castiron.checkpoints.writing import replace_files
 from castiron.errors import CastironError
 from castiron.export.c import weights_file
@@ -59,7 +59,7 @@ def export_c(
         raise CastironError(f"{folder / taken[0]} exists. Give another folder, or replace it with --overwrite.")
 
     files = ModelFiles.open(source, adapter, options.get("random_weights", False))
-    backend = CpuBackend(host_target()._replace(isa=chosen), default_threads())
+    backend = CpuBackend(least_target(chosen), default_threads())
     generation, training = _blueprints(files.fetched() if files.lacks_weights else files, backend, train, options)
     layout = Layout.of(generation.compiled, training.compiled if training else None, chosen)
     seed = training.options.seed if training else 0
@@ -96,7 +96,7 @@ def _pack(layout: Layout, blueprint: Blueprint | TrainingBlueprint, backend: Cpu
     """Loads the weights as a run would, but compiles no kernel, since this CPU may be unable to."""
     compiled, isa = (layout.training or layout.generation).compiled, backend.target.isa
     if isa.name not in usable_isas():
-        backend = replace(backend, target=backend.target._replace(isa=_portable(isa)))
+        backend = replace(backend, target=host_target()._replace(isa=_portable(isa)))
     program = Program(replace(compiled, backend=backend, schedule=Schedule(compiled.schedule.graph, [])))
     load_weights(program, blueprint.files.config, blueprint.stored, seed)
     return [program.arena.read(span) for span in layout.stored]

@@ -1,9 +1,7 @@
 """Puts the kernels, the driver, the exported functions and the tables of offsets in one object file."""
 
-import platform
-
 from castiron.backends.cpu import driver, jit
-from castiron.backends.cpu.isa import Isa, Target, host_target
+from castiron.backends.cpu.isa import Isa, host_target, least_target
 from castiron.backends.cpu.llvm import I64, Module
 from castiron.export.c.feeding import define_feeding
 from castiron.export.c.handle import DISMISS, RUN, WORKER, Exports
@@ -18,9 +16,8 @@ _DRIVER = {RUN: driver.trace_run, WORKER: driver.trace_worker, DISMISS: driver.t
 
 def compile_library(layout: Layout, offsets: Offsets, isa: Isa, prefix: str, export_id: int, seed: int) -> bytes:
     """Only the kernels use the instruction set, so the rest can say on any CPU that it is missing."""
-    host, launches = host_target(), Launches(layout)
-    features = ",".join(f"+{name}" for name in isa.features)
-    module = Module(features=features, tuning=host.cpu if isa == host.isa else "generic")
+    host, target, launches = host_target(), least_target(isa), Launches(layout)
+    module = Module(features=target.features, tuning=host.cpu if isa == host.isa else "generic")
     for routine, number in launches.routines.items():
         routine.trace(module, routine_name(number), isa)
     module.use_baseline()
@@ -36,5 +33,4 @@ def compile_library(layout: Layout, offsets: Offsets, isa: Isa, prefix: str, exp
         tables |= {"global_gradients": offsets.globals.gradients, "layer_gradients": offsets.layers.gradients}
     for name, rows in tables.items():
         module.constant(f"{prefix}_{name}", str(I64), [str(I64(offset)) for row in rows for offset in row])
-    baseline = Target(isa, "x86-64" if platform.machine() == "x86_64" else "generic", "")
-    return jit.compile_object(module, baseline, exported=f"{prefix}_")
+    return jit.compile_object(module, target._replace(features=""), exported=f"{prefix}_")

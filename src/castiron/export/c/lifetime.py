@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from castiron.backends.cpu.driver import JobWord, TeamWord, counter_stride
 from castiron.backends.cpu.isa import Isa
-from castiron.backends.cpu.isa.x86 import has_features
+from castiron.backends.cpu.isa.detection import can_run
 from castiron.backends.cpu.llvm import (
     ADDRESS,
     BOOL,
@@ -80,7 +80,7 @@ class Lifetime:
         refuse(is_null(result), Error.ARGUMENT)
         result[0] = _NULL
         refuse(is_null(path) | (threads < 0) | (threads > MAX_THREADS), Error.ARGUMENT)
-        refuse(~has_features(self._isa.features), Error.CPU)
+        refuse(~can_run(self._isa), Error.CPU)
         online = call("sysconf", I64, I32(os.sysconf_names["SC_NPROCESSORS_ONLN"]))
         threads = select(threads > 0, threads, minimum(select(online > 0, online, 1), MAX_THREADS))
         handle = self._allocate(threads)

@@ -2,10 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from castiron.backends.cpu.llvm import F32, I8, I16, I32, Value, select
 
 Dot = Callable[[Value, Value, Value], Value]  # (sums, left, right), where each 32-bit lane is one sum.
+
+
+class ByteDot(NamedTuple):
+    """Adds four products of signed left bytes and right codes to each lane."""
+
+    step: Dot
+    signed: bool = False  # It takes whole bytes as signed, so their top bits are flipped first.
+    most_steps: int = 0  # If set, its sums are pairs of i16, which `widen` must join after so many steps.
+    widen: Callable[[Value], Value] = lambda sums: sums
+
+    @staticmethod
+    def in_pairs(bits: int, pairs: Callable[[Value, Value], Value], widen: Callable[[Value], Value]) -> "ByteDot":
+        """From the product of unsigned and signed bytes that x86 has always had, for codes of 7 bits or fewer."""
+        return ByteDot(lambda sums, left, right: sums + pairs(right, left), False, 128 >> bits, widen)
+
+
+def always(dot: ByteDot) -> Callable[[int], ByteDot]:
+    return lambda bits: dot
 
 
 def _dot_bytes(sums: Value, left: Value, right: Value) -> Value:
@@ -46,11 +65,13 @@ def _round_to_f16(floats: Value) -> Value:
 @dataclass(frozen=True)
 class Isa:
     name: str
+    architecture: str = ""  # As LLVM's triples start. Empty for any.
     features: tuple[str, ...] = ()  # What the CPU must have, as LLVM spells it.
+    slow_with: tuple[str, ...] = ()  # Features that mark a CPU on which the next best is faster.
     lanes: int = 8  # Of 32 bits.
     accumulators: int = 12  # Vector registers that a tile may fill with sums.
     panel_vectors: int = 2  # A weight panel's rows, in vectors.
-    dot_bytes: Dot = _dot_bytes  # Four products of signed left bytes and unsigned right ones.
+    byte_dot: Callable[[int], ByteDot] = always(ByteDot(_dot_bytes))  # noqa: RUF009  For codes of so many bits.
     look_up: Callable[[Value, bytes], Value] = _look_up
     dot_bf16: Dot | None = None  # Two products.
     round_to_bf16: Callable[[Value], Value] | None = None  # 16-bit floats travel as i16.

@@ -108,7 +108,9 @@ class Value:
         return self ^ -1
 
     def __abs__(self) -> Value:
-        return intrinsic("fabs", self)
+        if self.type.is_float:
+            return intrinsic("fabs", self)
+        return call(f"llvm.abs.{self.type.suffix}", self.type, self, BOOL(False))
 
     def to(self, element: Type, *, signed: bool = True) -> Value:
         """Convert each lane. Floats become integers by truncation."""
