@@ -35,7 +35,9 @@ def run(folder, *command):
 def build(source, folder, compiler=("cc",), **options):
     export_c(source, folder, **options)
     flags = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-I.", *["-DTRAIN"] * options.get("train", False)]
-    run(folder, *compiler, *flags, Path(__file__).parent / "c" / "drive.c", "model.o", "-lm", "-lpthread", "-o", "drive")
+    run(
+        folder, *compiler, *flags, Path(__file__).parent / "c" / "drive.c", "model.o", "-lm", "-lpthread", "-o", "drive"
+    )
     return folder
 
 
@@ -159,7 +161,9 @@ def test_a_cpu_without_the_instructions_gets_an_error(llama, tmp_path, monkeypat
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))), reason="needs qemu-user")
-@pytest.mark.parametrize(("isa", "cpu", "older"), [("neon", "neoverse-n1", "cortex-a72"), ("neon-bf16", "max", "neoverse-n1")])
+@pytest.mark.parametrize(
+    ("isa", "cpu", "older"), [("neon", "neoverse-n1", "cortex-a72"), ("neon-bf16", "max", "neoverse-n1")]
+)
 @pytest.mark.parametrize("options", [dict(weights="q8_0"), dict(weights="q4_0"), dict(train=True, dropout=0.1)])
 def test_an_export_for_aarch64_runs_under_qemu(llama, tmp_path, isa, cpu, older, options):
     commands = [("feed", IDS[:70]), ("feed", [5])] + [("step", IDS[:40]), ("step", OTHER)] * ("train" in options)
@@ -184,6 +188,24 @@ def test_two_exports_link_into_one_program_with_only_the_c_library(llama, gpt2, 
         }""")
     run(tmp_path, "cc", "both.c", "a/model.o", "b/model.o", "-nodefaultlibs", "-lc", "-lm", "-lpthread")
     assert run(tmp_path, "./a.out") == ""
+
+
+def test_two_models_may_save_to_one_path_at_once(exported):
+    (exported / "race.c").write_text("""
+        #include <pthread.h>
+        #include "model.h"
+        static void *save(void *model) { return castiron_save(model, "same.bin") ? model : 0; }
+        int main(void) {
+            void *first = castiron_open("weights.bin", 1), *second = castiron_open("weights.bin", 1), *failed;
+            for (int round = 0; round < 30; round++) {
+                pthread_t other;
+                pthread_create(&other, 0, save, second);
+                if (save(first) || pthread_join(other, &failed) || failed || !castiron_open("same.bin", 1))
+                    return 1;
+            }
+        }""")
+    run(exported, "cc", "race.c", "model.o", "-lpthread")
+    assert run(exported, "./a.out") == "" and not list(exported.glob("*draft"))
 
 
 def test_the_header_gives_the_offsets_of_the_plan(llama, exported):

@@ -86,26 +86,29 @@ def test_check_passes_the_gpu(tmp_path, capsys):
     assert "On GPU" in capsys.readouterr().out
 
 
-def test_check_names_the_first_buffer_that_a_misloaded_weight_spoils(llama, monkeypatch):
+def test_check_names_a_weight_with_one_misloaded_row(llama, monkeypatch):
     store = NativeProgram.store
 
     def spoil(self, name, values, first_row):
-        store(self, name, values[::-1].copy() if name == "layers.1.wv" else values, first_row)
+        values = values * (np.arange(len(values)) != 5)[:, None] if name == "layers.1.wv" else values
+        store(self, name, values, first_row)
 
     monkeypatch.setattr(NativeProgram, "store", spoil)
-    with pytest.raises(CastironError, match=r"diverges is layers\.1\.v, from matmul of .*layers\.1\.wv"):
+    with pytest.raises(CastironError, match=r"diverges is layers\.1\.wv, from loading. In row 5 "):
         check(llama, "--weights=q8_0")
 
 
-def test_check_names_a_kernel_that_is_wrong_only_when_fused(llama, monkeypatch):
+@pytest.mark.parametrize(("absorbing", "cause"), [(True, "its fused kernel"), (False, "rope of layers.0.q")])
+def test_check_names_a_kernel_that_is_wrong_for_one_row(llama, monkeypatch, absorbing, cause):
     def spoil(self, sizes):
         for index, kernel in enumerate(self.compiled.schedule.kernels):
             self.executable.run(sizes, range(index, index + 1))
-            if "layers.0.q" in kernel.absorbed and "layers.0.q_rope" in kernel.writes:
+            is_target = "layers.0.q_rope" in kernel.writes and ("layers.0.q" in kernel.absorbed) == absorbing
+            if is_target and max(sizes.values()) == 1:
                 self.write("layers.0.q_rope", np.full((1, 128), 9))
 
     monkeypatch.setattr(Program, "run", spoil)
-    with pytest.raises(CastironError, match=r"diverges is layers\.0\.q_rope, from the fused kernels"):
+    with pytest.raises(CastironError, match=f"diverges is layers.0.q_rope, from {cause}.* row 74 "):
         check(llama)
 
 

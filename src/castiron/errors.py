@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import os
+from pathlib import Path
 
 
 class CastironError(Exception):
@@ -18,6 +20,11 @@ def require_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)) or not low <= float(value) <= high:
         raise CastironError(f"{name} must be a number {_span(low, high)}, not {value!r:.40}.")
     return float(value)
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """As in a shell, a leading ~ that names no user stays as it is."""
+    return Path(os.path.expanduser(name))
 
 
 def _span(low: float, high: float) -> str:

@@ -34,11 +34,12 @@ def check(source: str, prompt: str | None = None, **given: Any) -> None:
         if finding.diverges:
             raise CastironError(
                 f"On {model.device}, the first buffer that diverges is {finding.buffer}, from {finding.operation}. "
-                f"At token {finding.row} its relative error is {finding.error:.2g}, over {finding.tolerance:g}."
+                f"In row {finding.row} its relative error is {finding.error:.2g}, over {finding.tolerance:g}."
             )
         findings.append(finding)
     worst = max(findings, key=lambda each: each.error / each.tolerance)
+    count = len({each.buffer for each in findings})
     print(
-        f"On {model.device}, all {len(findings) - 1:,} buffers agree with the reference over {len(ids):,} tokens. "
+        f"On {model.device}, all {count:,} buffers agree with the reference over {len(ids):,} tokens. "
         f"Nearest to its limit is {worst.buffer}, with a relative error of {worst.error:.2g} of {worst.tolerance:g}."
     )

@@ -1,12 +1,12 @@
 """`castiron export`"""
 
-from pathlib import Path
 from typing import Any
 
 import click
 from click import argument, option
 
 from castiron.cli.options import only_given, refuse_rest
+from castiron.errors import user_path
 from castiron.machine import format_bytes
 
 _FOR_BOTH = ("weights", "adapter", "overwrite")
@@ -43,7 +43,7 @@ def export(source: str, kind: str, out: str, **given: Any) -> None:
 
     from castiron.export import export_c, export_gguf
 
-    console, path = Console(stderr=True), Path(out).expanduser()
+    console, path = Console(stderr=True), user_path(out)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Writing", total=None)
         if kind == "c":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from click import command, echo, option
 
 from castiron.cli.options import cache_options, model_options, refuse_rest, step_options, take
-from castiron.errors import CastironError
+from castiron.errors import CastironError, user_path
 from castiron.machine import format_bytes
 from castiron.runtime.blueprint import Blueprint, LoadOptions
 from castiron.runtime.compile import Compiled
@@ -40,6 +40,8 @@ def plan(
 
     if profile and html is None:
         raise CastironError("--profile needs --html FILE. For a profile in the terminal, use castiron bench --profile.")
+    if graph is not None and not graph.lower().endswith(".json"):
+        raise CastironError(f"--graph takes a name that ends in .json, not {graph!r}.")
     path, training = None if html is None else page_path(html), None
     if source.lower().endswith(".json") and not Path(source).is_dir():
         refuse_rest(given | {"profile": 1} if profile else given, "is for a model, and a graph is settled already")
@@ -54,7 +56,7 @@ def plan(
             _draw(path, source, blueprint, profile)
     if graph:
         write_graph(compiled, graph)
-    for written in (Path(each).expanduser() for each in (path, graph) if each):
+    for written in (user_path(each) for each in (path, graph) if each):
         echo(f"Wrote {written}: {format_bytes(written.stat().st_size)}.", err=True)
     if as_json or not (path or graph):
         _show(compiled, training, as_json)

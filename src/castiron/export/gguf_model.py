@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import gguf
@@ -13,7 +12,7 @@ import numpy as np
 from castiron import formats
 from castiron.checkpoints import read_gguf
 from castiron.checkpoints.writing import DRAFT_SUFFIX, add_gguf_key
-from castiron.errors import CastironError
+from castiron.errors import CastironError, user_path
 from castiron.generate.sampling import Sampling
 from castiron.ir.buffers import BufferSpec, Mode
 from castiron.ir.dims import concrete
@@ -43,7 +42,7 @@ def export_gguf(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> int:
     """Gives the file's context length. `on_progress` gets how many tensors are written, and their number."""
-    path = Path(out).expanduser()
+    path = user_path(out)
     if path.is_dir() or not path.parent.is_dir():
         raise CastironError(f"Cannot write {path}. Give a file's name, in a folder that exists.")
     if path.exists() and not overwrite:

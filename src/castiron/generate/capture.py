@@ -8,7 +8,7 @@ import numpy as np
 from castiron import formats
 from castiron.errors import CastironError
 from castiron.ir.buffers import BufferSpec, Role
-from castiron.ir.dims import Sizes, fixed, round_up
+from castiron.ir.dims import Sizes, round_up
 from castiron.ir.dtypes import I32, Array
 from castiron.ir.graph import Graph
 from castiron.models.buffers import CACHE_TOKENS, LAYER_NAMES, OUTPUTS, SEATS, SEQUENCES, TOKENS
@@ -90,12 +90,13 @@ class Capturer:
 
     def _weight(self, spec: BufferSpec) -> Array:
         name = self.graph.owner(spec.name)
-        if not self._program.compiled.plan.buffers[name].spec.layout and spec.dtype.block == 1:
+        placement = self._program.compiled.plan.buffers[name]
+        if not placement.spec.layout and spec.dtype.block == 1:
             return _read(self._program, name)
         graph, rows = Graph({name: self.graph.buffers[name]}), BufferSpec("rows", Role.INPUT, (TOKENS,), I32)
         graph.declare([rows])
         graph.apply(Gather(), (graph.buffers[name], rows), ["values"], role=Role.OUTPUT)
-        program = self._beside(graph, {TOKENS: (count := fixed(spec.shape[0]))})
+        program = self._beside(graph, {TOKENS: (count := placement.shape[0])})
         program.input("rows")[:] = np.arange(count)
         program.run({TOKENS: count})
         return _read(program, "values")

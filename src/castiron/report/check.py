@@ -18,7 +18,7 @@ from castiron.ir.graph import Node, Specs
 from castiron.runtime.weights import Rows, row_slices
 
 # Relative errors. Block formats round a product's input to 8 bits, and a softmax magnifies the rounding of its scores.
-_IN_F32, _IN_16_BITS, _COARSE = 1e-3, 0.03, 0.15
+_SAME_BITS, _IN_F32, _IN_16_BITS, _COARSE = 1e-12, 1e-3, 0.03, 0.15
 
 
 class Finding(NamedTuple):
@@ -43,8 +43,8 @@ def _tolerance(specs: Specs) -> float:
 def _compare(name: str, operation: str, got: Array, want: Array, tolerance: float) -> Finding:
     """Row by row, since a first token's huge values would hide all the others."""
     got, want = (np.moveaxis(each, 1, 0) if each.ndim == 3 else each for each in (got, want))  # Caches.
-    sizes, errors = (np.linalg.norm(each.reshape(len(each), -1).astype(float), axis=1) for each in (want, got - want))
-    relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) + 1e-30), nan=np.inf, posinf=np.inf)
+    sizes, errors = (np.linalg.norm(each.reshape(len(each), -1), axis=1) for each in (want, got - want))
+    relative = np.nan_to_num(errors / np.maximum(sizes, np.median(sizes) + 1e-20), nan=np.inf, posinf=np.inf)
     return Finding(name, operation, int(relative.argmax()), float(relative.max()), tolerance)
 
 
@@ -59,8 +59,14 @@ class Check:
 
     def findings(self) -> Iterator[Finding]:
         """In the order of the graph."""
-        yield from map(self._judge, self._graph.nodes)
-        yield self._judge_fusion()
+        for node in self._graph.nodes:
+            inputs = self._graph.specs(node.inputs)
+            given = list(map(self._given, inputs))
+            for spec, values in zip(inputs, given, strict=True):
+                if spec.role is Role.WEIGHT:
+                    yield _compare(spec.name, "loading", self._captured([spec.name])[spec.name], values, _IN_16_BITS)
+            yield self._judge(node, given)
+        yield from self._judge_fusion()
 
     def _captured(self, names: list[str]) -> dict[str, Array]:
         found = self._capture(self._ids, list(filter(self._capture.is_computed, names)), self._cuts)
@@ -74,21 +80,17 @@ class Check:
             [formats.decode(formats.converted(source(each), spec.dtype)) for each in row_slices(shape)]
         )
 
-    def _judge(self, node: Node) -> Finding:
+    def _judge(self, node: Node, given: list[Array]) -> Finding:
         inputs, output = self._graph.specs(node.inputs), self._graph.buffers[node.outputs[0]]
         with np.errstate(all="ignore"):
-            want = node.op.compute(*map(self._given, inputs))[0]
+            want = node.op.compute(*given)[0]
         name, operation = self._graph.owner(output.name), f"{node.op.name} of {', '.join(node.inputs[:3])}"
         return _compare(name, operation, self._values[output.name], want, _tolerance([*inputs, output]))
 
-    def _judge_fusion(self) -> Finding:
-        """Keeping every buffer takes the kernels apart, so the fused ones must agree with those."""
-        tolerance = _tolerance(list(self._graph.buffers.values()))
-
-        def fused(name: str) -> Finding:
-            return _compare(name, "the fused kernels", self._captured([name])[name], self._values[name], tolerance)
-
-        if not (whole := fused("logits")).diverges:
-            return whole
-        written = (name for kernel in self._model.program.compiled.schedule.kernels for name in kernel.writes)
-        return next(finding for name in written if name in self._values and (finding := fused(name)).diverges)
+    def _judge_fusion(self) -> Iterator[Finding]:
+        """Keeping every buffer takes the kernels apart, so what the fused ones write must agree with those."""
+        compiled = self._model.program.compiled
+        written = [name for kernel in compiled.schedule.kernels for name in kernel.writes if name in self._values]
+        tolerance = _SAME_BITS if compiled.backend.traits.invariant else _tolerance(list(self._graph.buffers.values()))
+        for name, values in self._captured(written).items():
+            yield _compare(name, "its fused kernel", values, self._values[name], tolerance)

@@ -12,7 +12,7 @@ from typing import Any
 from castiron import primitives
 from castiron.checkpoints import read_json
 from castiron.checkpoints.writing import replace_files
-from castiron.errors import CastironError
+from castiron.errors import CastironError, user_path
 from castiron.formats import WEIGHT_DTYPES
 from castiron.generate.model import Model
 from castiron.ir.buffers import BufferSpec
@@ -115,11 +115,11 @@ def _is_graph(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return not (start := file.read(64)) or FORMAT.encode() in start
+        return not (start := file.read(64)) or b"".join(start.split()).startswith(b'{"format":"%s"' % FORMAT.encode())
 
 
 def write_graph(compiled: Compiled, location: Location) -> None:
-    if (path := Path(location).expanduser()).exists() and not _is_graph(path):
+    if (path := user_path(location)).exists() and not _is_graph(path):
         raise CastironError(f"{path} exists, and is not a graph. Give another name.")
     writer, graph = _Writer(), compiled.graph
     document = {
@@ -138,7 +138,7 @@ def write_graph(compiled: Compiled, location: Location) -> None:
 
 def read_graph(location: Location) -> Compiled:
     """Compiles it as far as its plan, for the target that it was written for."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise CastironError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the most that a graph may take.")
     document = read_json(path)

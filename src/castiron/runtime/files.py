@@ -7,7 +7,7 @@ from pathlib import Path
 
 from castiron import checkpoints
 from castiron.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, locate, read_gguf, read_json
-from castiron.errors import CastironError
+from castiron.errors import CastironError, user_path
 from castiron.formats import CONVERSIONS, WEIGHT_DTYPES
 from castiron.ir.buffers import BufferSpec, Mode, instantiate
 from castiron.ir.dims import fixed
@@ -40,7 +40,7 @@ def _base_of(adapter: Path) -> Location:
 
 def lasting_name(source: Location) -> str:
     """One that means the same from any working folder."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_file():  # Its own name finds its other parts, so a link stays.
         return str(path.parent.resolve() / path.name)
     return str(path.resolve() if path.is_dir() else source)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from castiron.checkpoints import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, read_metadata
 from castiron.checkpoints.layout import INDEX_FILE, read_index
 from castiron.checkpoints.writing import DRAFT_SUFFIX, PendingTensor, replace_files, safetensors_content
-from castiron.errors import CastironError
+from castiron.errors import CastironError, user_path
 from castiron.runtime.files import Location
 from castiron.train.companions import COMPANION_NAMES
 
@@ -31,7 +31,7 @@ class Saved(NamedTuple):
 
 class RunFolder:
     def __init__(self, path: Location) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = user_path(path).absolute()
         self.training, self._held = self.path / "training", False
 
     def _state_name(self) -> str | None:

@@ -3,7 +3,6 @@
 import hashlib
 import re
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -11,7 +10,7 @@ import jinja2
 from castiron.backends.cpu.backend import CpuBackend
 from castiron.backends.cpu.isa import GENERIC, ISAS, Isa, host_target, least_target, usable_isas
 from castiron.checkpoints.writing import replace_files
-from castiron.errors import CastironError
+from castiron.errors import CastironError, user_path
 from castiron.export.c import weights_file
 from castiron.export.c.handle import Error
 from castiron.export.c.layout import Layout
@@ -46,13 +45,15 @@ def export_c(
     **options: Any,
 ) -> int:
     """Write model.h, model.o, weights.bin and example.c into a folder. Gives the context. docs/c.md has the options."""
-    folder, chosen = Path(out).expanduser(), host_target().isa if isa is None else ISAS.get(isa)
+    folder, chosen = user_path(out), host_target().isa if isa is None else ISAS.get(isa)
     if not chosen:
         raise CastironError(f"There is no instruction set {isa!r}. Choose from {', '.join(ISAS)}.")
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", prefix) or prefix in ("pthread", "sched"):
         raise CastironError(f"prefix must be a C name of your own in lower case, such as my_model, not {prefix!r}.")
-    if stray := options.keys() - {*_FOR_GENERATION, *_FOR_TRAINING * train}:
-        raise CastironError(f"An export {'with' if train else 'without'} training has no option {min(stray)!r}.")
+    if stray := options.keys() - {*_FOR_GENERATION, *_FOR_TRAINING}:
+        raise CastironError(f"An export has no option {min(stray)!r}. Check its spelling.")
+    if not train and (stray := options.keys() - {*_FOR_GENERATION}):
+        raise CastironError(f"{min(stray)!r} is for training, which needs --train.")
     if folder.is_file() or not folder.parent.is_dir():
         raise CastironError(f"Cannot write {folder}. Give a folder's name, in a folder that exists.")
     if not overwrite and (taken := [name for name in _FILES if (folder / name).exists()]):
@@ -85,6 +86,8 @@ def _blueprints(
     files: ModelFiles, backend: CpuBackend, train: bool, options: dict[str, Any]
 ) -> tuple[Blueprint, TrainingBlueprint | None]:
     loading, training = {name: options[name] for name in _FOR_GENERATION if name in options}, None
+    if train and options.get("weights") and not files.adapter:
+        raise CastironError("Training in full keeps f32 weights. Give --precision instead of --weights, or an adapter.")
     if train:
         given = {field.name: options[field.name] for field in fields(TrainOptions) if field.name in options}
         training = TrainingBlueprint.of(files, TrainOptions(**given, optimizer="sgd"), backend)

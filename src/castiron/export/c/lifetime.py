@@ -1,7 +1,6 @@
 """The exported functions that open, save and close a model."""
 
 import mmap
-import os
 from itertools import accumulate
 
 from castiron.backends.cpu.driver import JobWord, TeamWord, counter_stride
@@ -19,10 +18,11 @@ from castiron.backends.cpu.llvm import (
     Variable,
     call,
     function,
+    intrinsic,
     invoke,
     leave,
     loop,
-    minimum,
+    maximum,
     select,
     stack,
     table,
@@ -81,8 +81,7 @@ class Lifetime:
         result[0] = _NULL
         refuse(is_null(path) | (threads < 0) | (threads > MAX_THREADS), Error.ARGUMENT)
         refuse(~can_run(self._isa), Error.CPU)
-        online = call("sysconf", I64, I32(os.sysconf_names["SC_NPROCESSORS_ONLN"]))
-        threads = select(threads > 0, threads, minimum(select(online > 0, online, 1), MAX_THREADS))
+        threads = select(threads > 0, threads, _usable_processors())
         handle = self._allocate(threads)
         self._load(handle, path)
         self._hire(handle, threads)
@@ -155,9 +154,8 @@ class Lifetime:
     def _save(self, handle: Handle, path: Pointer) -> None:
         """Through a draft, so that a failure leaves the old file whole."""
         refuse(is_null(path), Error.ARGUMENT)
-        refuse(call("strlen", I64, path.address) + len(DRAFT_SUFFIX) >= _LONGEST_PATH, Error.FILE)
-        draft, header = stack(I8, _LONGEST_PATH).address, stack(I64, Header.END)
-        call("strcat", ADDRESS, call("strcpy", ADDRESS, draft, path.address), text(DRAFT_SUFFIX))
+        refuse(call("strlen", I64, path.address) > _LONGEST_PATH, Error.FILE)
+        draft, header = _draft_name(path, handle), stack(I64, Header.END)
         for index in range(Header.END):
             header[index] = {Header.MAGIC.value: MAGIC, Header.EXPORT.value: self._id}.get(index, 0)
         header[Header.CHECKSUM] = trace_checksum(handle.arena, self._layout.stored)
@@ -171,6 +169,26 @@ class Lifetime:
         with when(whole.value):
             whole.value = call("rename", I32, draft, path.address).eq(0)
         refuse(~whole.value, Error.FILE, lambda: call("remove", I32, draft))
+
+
+def _usable_processors() -> Value:
+    mask = stack(I8, MAX_THREADS // 8)
+    mask.store((I8 * (MAX_THREADS // 8))(0))
+    call("sched_getaffinity", I32, I32(0), I64(MAX_THREADS // 8), mask.address)
+    return maximum(intrinsic("ctpop", mask.cast(I64).load(MAX_THREADS // 64)).sum(), 1)
+
+
+def _draft_name(path: Pointer, handle: Handle) -> Value:
+    """It spells the process and the model, so that two saves to one path never share a draft."""
+    owners = call("getpid", I32).to(I64), handle.words.address.as_integer()
+    draft = stack(I8, _LONGEST_PATH + 1 + 16 * len(owners) + len(DRAFT_SUFFIX) + 1)
+    end = Pointer(call("stpcpy", ADDRESS, call("stpcpy", ADDRESS, draft.address, path.address), text(".")), I8)
+    for owner in owners:
+        for digit in loop(16):
+            end[digit] = (owner >> 4 * digit & 15).to(I8) + ord("a")
+        end += 16
+    call("stpcpy", ADDRESS, end.address, text(DRAFT_SUFFIX))
+    return draft.address
 
 
 def _transfer(direction: str, memory: Pointer, count: int, file: Value) -> Value:
