@@ -121,6 +121,11 @@ class PairDot(Dot):
                 total.value = self.isa.dot_bf16(total.value, pair, column)
 
 
+def _pair_sums(values: Value) -> Value:
+    """Counted among a group's values, they keep each pair's codes to a sum of 126, before rounding."""
+    return (values + values.shuffle(lane ^ 1 for lane in range(values.type.lanes))) * (127 / 126)
+
+
 @dataclass(frozen=True)
 class BlockDot(Dot):
     """Integer products within a group, scaled once at its end.
@@ -170,7 +175,8 @@ class BlockDot(Dot):
     def prepare(self, chunk: Sequence[Value], target: Pointer) -> None:
         for term in range(self.terms):
             words = target.cast(I32) + term * self._words
-            peak = reduce(maximum, (evaluate(trace(q8_0.magnitude, 1), each)[0] for each in chunk)).fold(maximum)
+            bounded = [*chunk, *map(_pair_sums, chunk)] if self.bytes.paired else chunk
+            peak = reduce(maximum, (evaluate(trace(q8_0.magnitude, 1), each)[0] for each in bounded)).fold(maximum)
             scale, inverse = evaluate(trace(q8_0.scale_and_inverse, 1), peak)
             shifter = 1.5 * 2**23  # Adding this leaves the nearest integer in the lowest bits.
             shifted = [fma(values, inverse, shifter) for values in chunk]
@@ -178,9 +184,7 @@ class BlockDot(Dot):
             words.store(codes.to(I8))
             words[self._SCALE] = scale.view(I32)
             for index, run in enumerate(self._runs if self._zero else ()):
-                words[self._STARTS + index] = (
-                    codes.shuffle(range(4 * run.start, 4 * run.stop)).sum() * -self._zero
-                )
+                words[self._STARTS + index] = codes.shuffle(range(4 * run.start, 4 * run.stop)).sum() * -self._zero
             if self._block.group().biases:
                 words[self._words - 1] = (codes.sum().to(F32) * scale).view(I32)
             chunk = [fma(shifter - each, scale, values) for each, values in zip(shifted, chunk, strict=True)]

@@ -45,8 +45,8 @@ def _multiply(frame: Frame) -> None:
         sums = [Variable(start) for start in starts]
         for _ in loop(_TASK_ROUNDS):
             for total in sums:
-                # Without a native instruction, the sum is also a factor, or the product would leave the loop.
-                factor = left if isa.features else total.value
+                # Where it takes several instructions, a product of constants would leave the loop.
+                factor = total.value if kind == I32 else left
                 total.value = step(total.value, factor, right) if step else fma(left, right, total.value)
         _leave(frame, sums)
 

@@ -1,9 +1,11 @@
 """AVX2 with FMA: Intel from Haswell, AMD from Zen. With AVX-VNNI: Intel from Alder Lake."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from castiron.backends.cpu.isa.base import ByteDot, Isa, always
-from castiron.backends.cpu.llvm import F16, F32, I8, I16, I32, Value, call, constants
+from castiron.backends.cpu.llvm import F16, F32, I8, I16, I32, Value, call, constants, invoke
 
 
 def _pairs(unsigned: Value, signed: Value) -> Value:
@@ -15,15 +17,16 @@ def _widen(pairs: Value) -> Value:
     return call("llvm.x86.avx2.pmadd.wd", I32 * 8, pairs, pairs.type(1))
 
 
-def _dot_signed(sums: Value, left: Value, right: Value) -> Value:
-    """Whole bytes would saturate, so the right one hands its sign to the left."""
-    right = right.view(I8)
-    signed = call("llvm.x86.avx2.psign.b", right.type, left.view(I8), right)
-    return sums + _widen(_pairs(abs(right), signed))
+def _in_order(sums: Value) -> Value:
+    """No instruction. Without it, LLVM starts all of a tile's products at once, and spills most of them."""
+    return invoke('asm sideeffect "", "=v,0"', sums.type, sums)
 
 
-def _byte_dot(bits: int) -> ByteDot:
-    return ByteDot(_dot_signed, signed=True) if bits == 8 else ByteDot.in_pairs(bits, _pairs, _widen)
+def paired_dot(pairs: Callable[[Value, Value], Value], widen: Callable[[Value], Value], bits: int) -> ByteDot:
+    """Without VNNI. Small codes leave room to add several steps in 16 bits."""
+    if bits == 8:
+        return ByteDot(lambda sums, left, right: _in_order(sums + widen(pairs(right, left))), paired=True)
+    return ByteDot(lambda sums, left, right: _in_order(sums + pairs(right, left)), most_steps=128 >> bits, widen=widen)
 
 
 def _dot_bytes(sums: Value, left: Value, right: Value) -> Value:
@@ -38,7 +41,7 @@ AVX2 = Isa(
     "avx2",
     "x86_64",
     features=("avx2", "fma", "f16c", "bmi2", "popcnt"),
-    byte_dot=_byte_dot,
+    byte_dot=partial(paired_dot, _pairs, _widen),
     look_up=_look_up,
     round_to_f16=lambda floats: floats.to(F16).view(I16),
     widen_f16=lambda halves: halves.view(F16).to(F32),

@@ -1,10 +1,11 @@
 """AVX-512: Intel's servers from Skylake, with VNNI from Cascade Lake. With BF16 too: AMD from Zen 4."""
 
 from dataclasses import replace
+from functools import partial
 
-from castiron.backends.cpu.isa.avx2 import AVX2
+from castiron.backends.cpu.isa.avx2 import AVX2, paired_dot
 from castiron.backends.cpu.isa.base import ByteDot, always
-from castiron.backends.cpu.llvm import BF16, I8, I16, I32, Value, call, constants, select
+from castiron.backends.cpu.llvm import BF16, I8, I16, I32, Value, call, constants
 
 
 def _pairs(unsigned: Value, signed: Value) -> Value:
@@ -13,12 +14,6 @@ def _pairs(unsigned: Value, signed: Value) -> Value:
 
 def _widen(pairs: Value) -> Value:
     return call("llvm.x86.avx512.pmaddw.d.512", I32 * 16, pairs, pairs.type(1))
-
-
-def _dot_signed(sums: Value, left: Value, right: Value) -> Value:
-    """As in AVX2, but there is no instruction for the sign."""
-    left, right = left.view(I8), right.view(I8)
-    return sums + _widen(_pairs(abs(right), select(right < 0, -left, left)))
 
 
 def _dot_bytes(sums: Value, left: Value, right: Value) -> Value:
@@ -39,7 +34,7 @@ AVX512_BASE = replace(
     features=(*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     lanes=16,
     accumulators=24,
-    byte_dot=lambda bits: ByteDot(_dot_signed, signed=True) if bits == 8 else ByteDot.in_pairs(bits, _pairs, _widen),
+    byte_dot=partial(paired_dot, _pairs, _widen),
     look_up=_look_up,
 )
 AVX512_VNNI = replace(

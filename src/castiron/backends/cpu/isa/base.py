@@ -14,13 +14,9 @@ class ByteDot(NamedTuple):
 
     step: Dot
     signed: bool = False  # It takes whole bytes as signed, so their top bits are flipped first.
+    paired: bool = False  # Two neighbouring products must fit an i16, so two left bytes must not add to beyond 128.
     most_steps: int = 0  # If set, its sums are pairs of i16, which `widen` must join after so many steps.
     widen: Callable[[Value], Value] = lambda sums: sums
-
-    @staticmethod
-    def in_pairs(bits: int, pairs: Callable[[Value, Value], Value], widen: Callable[[Value], Value]) -> "ByteDot":
-        """From the product of unsigned and signed bytes that x86 has always had, for codes of 7 bits or fewer."""
-        return ByteDot(lambda sums, left, right: sums + pairs(right, left), False, 128 >> bits, widen)
 
 
 def always(dot: ByteDot) -> Callable[[int], ByteDot]:

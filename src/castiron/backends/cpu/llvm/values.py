@@ -108,9 +108,7 @@ class Value:
         return self ^ -1
 
     def __abs__(self) -> Value:
-        if self.type.is_float:
-            return intrinsic("fabs", self)
-        return call(f"llvm.abs.{self.type.suffix}", self.type, self, BOOL(False))
+        return intrinsic("fabs", self)
 
     def to(self, element: Type, *, signed: bool = True) -> Value:
         """Convert each lane. Floats become integers by truncation."""
