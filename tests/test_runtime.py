@@ -119,3 +119,12 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     assert (machine.default_threads(), machine.available_memory()) == (1, 2_000_000)
+
+
+def test_two_processors_of_one_core_get_one_thread(tmp_path, monkeypatch):
+    for cpu in (0, 8):
+        (tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text("0,8\n")
+    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda process: {0, 8})
+    assert machine.default_threads() == 1

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def _groups(controller: str) -> Iterator[Path]:
@@ -29,7 +30,10 @@ def default_threads() -> int:
     """One for each physical core, within the affinity mask and any container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+        siblings = {
+            cpu: _words(_CPUS / f"cpu{cpu}/topology", "thread_siblings_list") for cpu in os.sched_getaffinity(0)
+        }
+        limits.append(len({tuple(words) or cpu for cpu, words in siblings.items()}))
     for group in _groups("cpu"):
         match _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
