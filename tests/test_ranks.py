@@ -30,7 +30,8 @@ def arguments(chatty):  # noqa: F811
 
 @pytest.fixture(scope="module")
 def alone(arguments, tmp_path_factory):
-    assert cli(*arguments, "--out", out := tmp_path_factory.mktemp("alone")).returncode == 0
+    out = tmp_path_factory.mktemp("alone")
+    assert cli(*arguments, "--out", out).returncode == 0
     return out
 
 
@@ -52,12 +53,16 @@ def two_ranks(arguments, extras=([], []), hosts=([], []), address="127.0.0.1", i
     """As torchrun would start them on two hosts, where neither's launcher sees the other die."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    environment = os.environ | dict(WORLD_SIZE="2", MASTER_ADDR=address, MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=interface)
+    environment = os.environ | dict(
+        WORLD_SIZE="2", MASTER_ADDR=address, MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=interface
+    )
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank, (host, extra) in enumerate(zip(hosts, extras, strict=True)):
             command = [*host, sys.executable, "-m", "castiron", *map(str, arguments), "--threads=1", *extra]
-            ranks.append(subprocess.Popen(command, env=environment | dict(RANK=str(rank)), stderr=subprocess.PIPE, text=True))
+            ranks.append(
+                subprocess.Popen(command, env=environment | dict(RANK=str(rank)), stderr=subprocess.PIPE, text=True)
+            )
             stack.enter_context(ranks[-1])
             stack.callback(ranks[-1].kill)
         yield ranks

@@ -1,6 +1,7 @@
 """`castiron train`"""
 
 import contextlib
+import io
 import os
 import shlex
 import signal
@@ -60,15 +61,14 @@ def train(
         raise CastironError("Give --resume or --overwrite, not both.")
     if given.get("clip") == 0:
         given["clip"] = None
-    with joined() as ranks, open(os.devnull, "w") as nowhere:
-        with contextlib.nullcontext() if ranks.leads else contextlib.redirect_stderr(nowhere):
-            with progress_bar("Reading the data") as progress:
-                run = Run(source, data, out, given, resume, overwrite, progress, ranks)
-            stop = _train(run, resume, seconds_between_saves)
-            if run.trainer.steps == run.course.steps:
-                _say(f"Saved. Try it: castiron run {shlex.quote(out)}")
-                return
-            _say(f"Saved step {run.trainer.steps:,}. To go on, repeat the command with --resume.")
+    with joined() as ranks, contextlib.nullcontext() if ranks.leads else contextlib.redirect_stderr(io.StringIO()):
+        with progress_bar("Reading the data") as progress:
+            run = Run(source, data, out, given, resume, overwrite, progress, ranks)
+        stop = _train(run, resume, seconds_between_saves)
+        if run.trainer.steps == run.course.steps:
+            _say(f"Saved. Try it: castiron run {shlex.quote(out)}")
+            return
+        _say(f"Saved step {run.trainer.steps:,}. To go on, repeat the command with --resume.")
     sys.exit(128 + stop)
 
 

@@ -25,7 +25,8 @@ def unpack(_: Expr, *fields: Expr) -> Group:
 
 
 FORMAT = BlockFormat(
-    name="q4_0", bits=4,
+    name="q4_0",
+    bits=4,
     zero=8,
     stored=[HALF, *[WORD] * 4],
     own=[*[WORD] * 4, HALF],

@@ -15,5 +15,10 @@ def unpack(_: Expr, *fields: Expr) -> Group:
 
 
 FORMAT = BlockFormat(
-    name="q4_1", bits=4, stored=[HALF, HALF, *[WORD] * 4], own=[*[WORD] * 4, HALF, HALF], arrange=_arrange, unpack=unpack
+    name="q4_1",
+    bits=4,
+    stored=[HALF, HALF, *[WORD] * 4],
+    own=[*[WORD] * 4, HALF, HALF],
+    arrange=_arrange,
+    unpack=unpack,
 )

@@ -34,7 +34,8 @@ def _unpack(index: Expr, *fields: Expr) -> Group:
 
 
 FORMAT = BlockFormat(
-    name="q4_k", bits=4,
+    name="q4_k",
+    bits=4,
     groups=8,
     stored=[HALF, HALF, *[WORD] * (3 + 32)],
     own=[*[WORD] * 4, BYTE],

@@ -10,5 +10,11 @@ def arrange(scale: Expr, fifths: Expr, *nibbles: Expr) -> list[Expr]:
 
 
 FORMAT = BlockFormat(
-    name="q5_0", bits=5, zero=16, stored=[HALF, *[WORD] * 5], own=[*[WORD] * 5, HALF], arrange=arrange, unpack=q4_0.unpack
+    name="q5_0",
+    bits=5,
+    zero=16,
+    stored=[HALF, *[WORD] * 5],
+    own=[*[WORD] * 5, HALF],
+    arrange=arrange,
+    unpack=q4_0.unpack,
 )

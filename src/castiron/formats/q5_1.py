@@ -10,5 +10,10 @@ def _arrange(scale: Expr, bias: Expr, *words: Expr) -> list[Expr]:
 
 
 FORMAT = BlockFormat(
-    name="q5_1", bits=5, stored=[HALF, HALF, *[WORD] * 5], own=[*[WORD] * 5, HALF, HALF], arrange=_arrange, unpack=q4_1.unpack
+    name="q5_1",
+    bits=5,
+    stored=[HALF, HALF, *[WORD] * 5],
+    own=[*[WORD] * 5, HALF, HALF],
+    arrange=_arrange,
+    unpack=q4_1.unpack,
 )

@@ -14,5 +14,10 @@ def _arrange(*items: Expr) -> list[Expr]:
 
 
 FORMAT = replace(
-    q4_k.FORMAT, name="q5_k", bits=5, stored=[HALF, HALF, *[WORD] * (3 + 8 + 32)], own=[*[WORD] * 5, BYTE], arrange=_arrange
+    q4_k.FORMAT,
+    name="q5_k",
+    bits=5,
+    stored=[HALF, HALF, *[WORD] * (3 + 8 + 32)],
+    own=[*[WORD] * 5, BYTE],
+    arrange=_arrange,
 )

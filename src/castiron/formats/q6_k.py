@@ -23,7 +23,8 @@ def _unpack(_: Expr, *fields: Expr) -> Group:
 
 
 FORMAT = BlockFormat(
-    name="q6_k", bits=6,
+    name="q6_k",
+    bits=6,
     groups=8,
     zero=32,
     stored=[*[WORD] * (32 + 16 + 4), HALF],

@@ -37,7 +37,8 @@ def _unpack(_: Expr, *fields: Expr) -> Group:
 
 
 FORMAT = BlockFormat(
-    name="q8_0", bits=8,
+    name="q8_0",
+    bits=8,
     zero=128,
     stored=[HALF, *[WORD] * 8],
     own=[*[WORD] * 8, HALF],

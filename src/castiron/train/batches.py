@@ -66,7 +66,11 @@ class Batches:
         return Checked(index, ids, np.append(mask[1:].astype(bool), False))
 
     def losses(
-        self, samples: Iterable[Checked], segment: str, suffix: str = "", run_last: Callable[[Sizes], None] | None = None
+        self,
+        samples: Iterable[Checked],
+        segment: str,
+        suffix: str = "",
+        run_last: Callable[[Sizes], None] | None = None,
     ) -> Iterator[Callable[[], list[Array]]]:
         """Run `segment` on every micro-batch. Gives each chunk's losses, as `Program.read_later` does."""
         for batch, following in pairwise(chain(self._micro_batches(samples), [[]])):

@@ -16,13 +16,17 @@ def _halves(words: Value) -> list[Value]:
 def _dot(name: str, element: Type) -> Dot:
     def dot(sums: Value, left: Value, right: Value) -> Value:
         parts = zip(*map(_halves, (sums, left, right)), strict=True)
-        return join([call(f"llvm.aarch64.neon.{name}", s.type, s, b.view(element), a.view(element)) for s, a, b in parts])
+        return join(
+            [call(f"llvm.aarch64.neon.{name}", s.type, s, b.view(element), a.view(element)) for s, a, b in parts]
+        )
 
     return dot
 
 
 def _look_up(words: Value, table: bytes) -> Value:
-    found = [call("llvm.aarch64.neon.tbl1.v16i8", I8 * 16, constants(I8, table), each.view(I8)) for each in _halves(words)]
+    found = [
+        call("llvm.aarch64.neon.tbl1.v16i8", I8 * 16, constants(I8, table), each.view(I8)) for each in _halves(words)
+    ]
     return join(found).view(I32)
 
 
@@ -30,7 +34,9 @@ NEON = Isa(
     "neon",
     "aarch64",
     features=("dotprod",),
-    byte_dot=lambda bits: ByteDot(_dot("sdot.v4i32.v16i8", I8), signed=bits == 8),  # Small codes are signed as they are.
+    byte_dot=lambda bits: ByteDot(
+        _dot("sdot.v4i32.v16i8", I8), signed=bits == 8
+    ),  # Small codes are signed as they are.
     look_up=_look_up,
     round_to_f16=lambda floats: floats.to(F16).view(I16),
     widen_f16=lambda halves: halves.view(F16).to(F32),
