@@ -1,5 +1,6 @@
 """Guesses from the text itself."""
 
+import sys
 from collections.abc import Iterator
 
 from castiron.generate.speculation.payoff import Average
@@ -7,6 +8,10 @@ from castiron.generate.speculation.payoff import Average
 _KEY_LENGTHS = (4, 2, 1)
 _PRIORS = (0, 0.15, 0.35, 0.55, 0.75, 0.85)  # By the bit length of a match's length.
 _LONG_MATCH = 1 << (len(_PRIORS) - 2)
+
+
+def _letter(token: int) -> str:
+    return chr(token % sys.maxunicode)
 
 
 class Lookup:
@@ -19,12 +24,9 @@ class Lookup:
         """`tokens` may grow."""
         self._tokens, self._seen = tokens, len(tokens)
         self._odds = [Average(prior) for prior in _PRIORS]
-        self._ends: dict[tuple[int, ...], int] = {}  # Where each short run of tokens last ended.
-        for length in _KEY_LENGTHS:
-            runs = zip(*(tokens[first:-1] for first in range(length)), strict=False)
-            self._ends.update(zip(runs, range(length, len(tokens)), strict=True))
+        self._text = "".join(map(_letter, tokens))  # A search of this is so quick that it needs no index.
         self._source = self._matched = 0  # The text ends with the `matched` tokens before `source`.
-        self._extend()
+        self._find_longer_match()
 
     def guesses(self) -> Iterator[tuple[int, float]]:
         """The next tokens, each with the chance that it and all before it come true."""
@@ -33,8 +35,9 @@ class Lookup:
             hit = self._matched > 0 and tokens[self._source] == tokens[self._seen]
             self._odds_after(self._matched).note(hit)
             self._source, self._matched = (self._source + 1, self._matched + 1) if hit else (0, 0)
+            self._text += _letter(tokens[self._seen])
             self._seen += 1
-            self._extend()
+            self._find_longer_match()
         chance, ahead, period = 1.0, 0, len(tokens) - self._source
         while self._matched:
             chance *= self._odds_after(self._matched + ahead).value
@@ -44,13 +47,11 @@ class Lookup:
     def _odds_after(self, matched: int) -> Average:
         return self._odds[min(matched, _LONG_MATCH).bit_length()]
 
-    def _extend(self) -> None:
-        """Index the newest token, and move to a longer match if there is one."""
-        tokens, end = self._tokens, self._seen
-        for length in (each for each in _KEY_LENGTHS if each <= end):
-            key = tuple(tokens[end - length : end])
-            if length > self._matched and (source := self._ends.get(key)):
-                while length < min(source, _LONG_MATCH) and tokens[source - length - 1] == tokens[end - length - 1]:
+    def _find_longer_match(self) -> None:
+        text, end = self._text, self._seen
+        for length in (each for each in _KEY_LENGTHS if self._matched < each < end):
+            if (start := text.rfind(text[-length:], 0, end - 1)) >= 0:
+                source = start + length
+                while length < min(source, _LONG_MATCH) and text[source - length - 1] == text[end - length - 1]:
                     length += 1
                 self._source, self._matched = source, length
-            self._ends[key] = end
