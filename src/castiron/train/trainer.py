@@ -57,7 +57,7 @@ class Trainer:
         self._lock, self._own_states = threading.Lock(), set[str]()
         # Taken now, as the source may be gone by the time of a save.
         self._companions, self._source_folder = companions(blueprint), blueprint.files.folder.resolve()
-        self._base_digest, self._start_digest = blueprint.digest(), blueprint.digest(trained_too=True)
+        self._base_digest, self._digest = blueprint.digest(), blueprint.digest
 
     @property
     def _state(self) -> list[str]:
@@ -118,7 +118,7 @@ class Trainer:
         gradients = [len(bucket.span) for bucket in buckets(self.program.compiled)]
         facts = {
             "the step that they start from. To resume, every host needs the output folder": self.steps,
-            "their model": (self._start_digest, gradients),
+            "their model": (self._digest(trained_too=True), gradients),
             "their options": options,
             "their instruction set. Set CASTIRON_ISA to one that all have": self.program.compiled.backend.kind,
         }

@@ -22,7 +22,7 @@ class Lookup:
 
     def __init__(self, tokens: list[int]) -> None:
         """`tokens` may grow."""
-        self._tokens, self._seen = tokens, len(tokens)
+        self._tokens = tokens
         self._odds = [Average(prior) for prior in _PRIORS]
         self._text = "".join(map(_letter, tokens))  # A search of this is so quick that it needs no index.
         self._source = self._matched = 0  # The text ends with the `matched` tokens before `source`.
@@ -31,12 +31,11 @@ class Lookup:
     def guesses(self) -> Iterator[tuple[int, float]]:
         """The next tokens, each with the chance that it and all before it come true."""
         tokens = self._tokens
-        while self._seen < len(tokens):
-            hit = self._matched > 0 and tokens[self._source] == tokens[self._seen]
+        for token in tokens[len(self._text) :]:
+            hit = self._matched > 0 and tokens[self._source] == token
             self._odds_after(self._matched).note(hit)
             self._source, self._matched = (self._source + 1, self._matched + 1) if hit else (0, 0)
-            self._text += _letter(tokens[self._seen])
-            self._seen += 1
+            self._text += _letter(token)
             self._find_longer_match()
         chance, ahead, period = 1.0, 0, len(tokens) - self._source
         while self._matched:
@@ -48,7 +47,7 @@ class Lookup:
         return self._odds[min(matched, _LONG_MATCH).bit_length()]
 
     def _find_longer_match(self) -> None:
-        text, end = self._text, self._seen
+        text, end = self._text, len(self._text)
         for length in (each for each in _KEY_LENGTHS if self._matched < each < end):
             if (start := text.rfind(text[-length:], 0, end - 1)) >= 0:
                 source = start + length
