@@ -166,7 +166,13 @@ TINY = [
 def sections(device: str) -> list[Section]:
     if device == "cpu":
         attention_peers, attention_shapes = ["eager"], [(2, 12, 1024, 64)]
-        mlp_shapes = [(2**18, 64, 64, 64), (8192, 256, 256, 256), (2048, 768, 3072, 768)]
+        mlp_shapes = [
+            (2**18, 64, 64, 64),
+            (2**17, 128, 128, 128),
+            (2**15, 128, 512, 128),
+            (8192, 256, 256, 256),
+            (2048, 768, 3072, 768),
+        ]
         mask_power, batch = 26, 1
     else:
         attention_peers, attention_shapes = ["flash", "cudnn"], [(16, 12, 1024, 64), (4, 16, 4096, 128)]
